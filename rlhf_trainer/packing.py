@@ -1,7 +1,7 @@
 """Samples spread over the ranks by tokens, and packed into micro-batches without padding."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class PackedBatch:
     readers: Tensor  # [actions]: the token whose hidden state predicts each action
     labels: Tensor  # [actions]
     actions: Actions  # where these lie among the step's
+    routes: Tensor | None = None  # [tokens, layers, k]: the experts that the sampler chose
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -108,40 +109,52 @@ def plan_microbatches(
     return [plan + [[] for _ in range(count - len(plan))] for plan in plans]
 
 
-def pack(samples: SampleBatch, bundles: Sequence[Bundle], device: torch.device, multiple: int = 1) -> PackedBatch:
+def pack(
+    samples: SampleBatch,
+    bundles: Sequence[Bundle],
+    device: torch.device,
+    multiple: int = 1,
+    routes: Mapping[int, np.ndarray] | None = None,
+) -> PackedBatch:
     """Filler tokens, which nothing reads, make the micro-batch non-empty and its length a `multiple`."""
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
     readers: list[np.ndarray] = []
     labels: list[np.ndarray] = []
     segments: list[Segment] = []
+    experts: list[np.ndarray] = []
     end = 0
 
-    def append(tokens: np.ndarray, prefix_start: int = 0, prefix_length: int = 0) -> None:
+    def append(index: int | None, tokens: np.ndarray, prefix_start: int = 0, prefix_length: int = 0) -> None:
         nonlocal end
         if len(tokens):
             segments.append(Segment(end, len(tokens), prefix_start, prefix_length))
             ids.append(tokens)
             positions.append(np.arange(prefix_length, prefix_length + len(tokens)))
             end += len(tokens)
+            if routes and index is not None:
+                experts.append(routes[index][prefix_length : prefix_length + len(tokens)])
 
     for bundle in bundles:
         prompt, start = samples.prompt(bundle[0]), end
         if len(bundle) > 1:
-            append(prompt)
+            append(bundle[0], prompt)
         for index in bundle:
             response, actions = samples.responses[index], np.flatnonzero(samples.masks[index])
             inputs = response[: actions.max(initial=0)]  # the last action predicts nothing
             if len(bundle) > 1:
-                append(inputs, start, len(prompt))
+                append(index, inputs, start, len(prompt))
             else:
-                append(np.concatenate([prompt, inputs]))
+                append(index, np.concatenate([prompt, inputs]))
             readers.append(np.where(actions > 0, end - len(inputs) + actions, start + len(prompt)) - 1)
             labels.append(response[actions])
-    append(np.zeros(-end % multiple if end else multiple, np.int64))
+    append(None, np.zeros(-end % multiple if end else multiple, np.int64))
 
     columns = (ids, positions, readers, labels)
     joined = np.concatenate([part for column in columns for part in column], dtype=np.int64)
     parts = upload(torch.from_numpy(joined), device).split([sum(map(len, column)) for column in columns])
     chosen = samples.actions(index for bundle in bundles for index in bundle)
-    return PackedBatch(parts[0], parts[1], tuple(segments), parts[2], parts[3], chosen)
+    taken = None
+    if experts:  # filler tokens go where the first tokens did
+        taken = upload(torch.from_numpy(np.resize(np.concatenate(experts), (end, *experts[0].shape[1:]))), device)
+    return PackedBatch(parts[0], parts[1], tuple(segments), parts[2], parts[3], chosen, taken)

@@ -3,7 +3,10 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 Message = dict[str, Any]
 Metrics = dict[str, float]
@@ -58,6 +61,7 @@ class Trajectory(Sample):
     score: float | None = None  # after penalties and clipping; None if unscored
     token_scores: list[float] | None = None  # weighted per-token rewards, for each action token
     reward_extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`, for the rollout files
+    routes: "ndarray | None" = field(default=None, compare=False)  # as in `Completion`, until it is gathered
 
 
 @dataclass
@@ -87,6 +91,8 @@ class Completion:
     ids: list[int]  # with the stop token, or the token that completed a stop string
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
+    # [tokens, layers, k]: the experts chosen for every token that the model read, those of the prompt included
+    routes: "ndarray | None" = field(default=None, compare=False)
 
 
 class Generator(Protocol):

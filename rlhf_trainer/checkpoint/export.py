@@ -1,6 +1,7 @@
 """From a learner's shard files to a folder that plain transformers loads."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -12,34 +13,36 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import init_empty_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import logging as hf_logging
 
 from rlhf_trainer.checkpoint import tensor_files
+from rlhf_trainer.checkpoint.adapter import save_adapter
 from rlhf_trainer.checkpoint.checkpoints import read_checkpoint
 from rlhf_trainer.checkpoint.fingerprints import Fingerprints
 from rlhf_trainer.checkpoint.folders import publish_folder
 from rlhf_trainer.checkpoint.shard_files import ShardReader
-from rlhf_trainer.checkpoint.stream import stream_weights
+from rlhf_trainer.checkpoint.stream import UNTOUCHED, stream_weights
 from rlhf_trainer.checkpoint.tensor_files import TensorFile
 from rlhf_trainer.config import Config
 from rlhf_trainer.data.stops import stop_token_ids, turn_end_ids
 from rlhf_trainer.data.tokenizer import load_tokenizer
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.models.abilities import find_abilities
-from rlhf_trainer.models.files import SCORE_FILE
-from rlhf_trainer.models.lora import Lora, is_adapter, stored_name
+from rlhf_trainer.models.architecture import empty_classifier, empty_model, is_wrapper
+from rlhf_trainer.models.files import SCORE_FILE, base_of, find_file, stored_tensors
+from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network, Reader
+from rlhf_trainer.models.proof import find_abilities
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.models.weights import InitialWeights
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.parallel.shards import Shard
 
 MAX_FILE_BYTES = 2 * 10**9  # but a larger tensor is not cut
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 def export_checkpoint(checkpoint_dir: Path, out_dir: Path) -> None:
@@ -59,20 +62,31 @@ def export_learners(saved: Path, format_version: int, config: Config, out: Path)
     for role, target in (("actor", out), ("critic", out / "critic")):
         if (saved / role).is_dir():
             hf_config = AutoConfig.from_pretrained(saved / role, trust_remote_code=trusted)
+            name = config.model.name if role == "actor" else config.critic.name or config.model.name
+            files, lora = ShardReader(saved / role, format_version), config.model.lora
+            if (
+                format_version == 1
+                and is_wrapper(hf_config)
+                and "body.norm.weight" in files.names
+                and not _has_weights(name)
+            ):
+                hf_config = hf_config.get_text_config()  # the vision tower was only in the model's own files
             spec = ModelSpec(
-                config.model.name if role == "actor" else config.critic.name or config.model.name,
+                name,
                 hf_config,
                 json.loads((saved / role / "head.json").read_text())["head"],
-                lora=Lora(**config.model.lora.model_dump()) if role == "actor" and config.model.lora else None,
+                lora=Lora(**lora.model_dump(), experts=files.has_expert_adapters) if role == "actor" and lora else None,
+                frozen=tuple(config.model.freeze) if role == "actor" else (),
+                grows=bool(config.model.added_tokens),
                 random_init=config.model.random_init,
                 seed=config.seed,
                 trust_remote_code=trusted,
-                abilities=find_abilities(hf_config),
+                abilities=find_abilities(hf_config, trusted),
             )
             tokenizer = load_tokenizer(str(saved / "tokenizer"), trust_remote_code=trusted)
             stops = stop_token_ids(str(saved / role), tokenizer)
             stops |= turn_end_ids(tokenizer, stops, config.data.chat_template_kwargs)
-            _export(spec, saved / role, ShardReader(saved / role, format_version), tokenizer, stops, target)
+            _export(spec, saved / role, files, tokenizer, stops, target)
 
 
 def _export(spec: ModelSpec, saved: Path, files: ShardReader, tokenizer: Any, stops: frozenset[int], out: Path) -> None:
@@ -82,26 +96,27 @@ def _export(spec: ModelSpec, saved: Path, files: ShardReader, tokenizer: Any, st
     hf_config = deepcopy(spec.hf_config)
     hf_config.dtype = torch.float32
     if spec.head == "lm":
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(hf_config, trust_remote_code=spec.trust_remote_code)
+        model = empty_model(hf_config, spec.trust_remote_code)
         if (saved / "generation_config.json").exists():
             (out / "generation_config.json").write_bytes((saved / "generation_config.json").read_bytes())
         else:
             GenerationConfig.from_model_config(hf_config).save_pretrained(out)
         _list_stops(out / "generation_config.json", stops)
     else:
-        model = _classifier(spec, hf_config)
+        model = _classifier(hf_config, spec.trust_remote_code)
         if model is None:  # transformers has none for this architecture, so the head goes beside the base model
-            model = Network(replace(spec, lora=None)).body
+            model = Network(replace(spec, lora=None, frozen=())).body
             model.config.value_head_prefix = "score"  # as OpenRLHF marks such a model
             save_file({"score.weight": read("head.weight", network.shards["head.weight"])}, out / SCORE_FILE)
         _separate_pad_from_eos(model, tokenizer, stops)
     _save_config(model, out)
     tokenizer.save_pretrained(out)
+    if is_wrapper(model.config):
+        _copy_processor(spec.name, out)
     empty = dict(stream_weights(network, model, lambda _, shard: torch.empty(shard.local_shape, device="meta")))
     _save_weights(empty, stream_weights(network, model, read, tensor_files.BLOCK_BYTES), out)
     if spec.lora:
-        _save_adapter(network, read, out / "adapter")
+        save_adapter(network, read, out / "adapter")
 
 
 def _reader(network: Network, files: ShardReader) -> Reader:
@@ -114,6 +129,10 @@ def _reader(network: Network, files: ShardReader) -> Reader:
         return initial(name, Shard.whole(shape))
 
     def read(name: str, shard: Shard) -> Tensor:
+        if name.startswith(UNTOUCHED):
+            key = name.removeprefix(UNTOUCHED)
+            saved = f"body.{key.partition('.')[2]}"  # format 1 may have it
+            return files.read("weight", saved, shard) if saved in files.names else initial.untouched(key, shard)
         known = network.shards.get(name, shard)
         if known.shape[:1] < shard.shape[:1] and len(shard.shape) == 2:  # the embedding, with an added pad token
             padded, old = torch.zeros(shard.local_shape), known.narrow(0, *shard.spans[0][0])
@@ -127,14 +146,30 @@ def _reader(network: Network, files: ShardReader) -> Reader:
     return read
 
 
-def _classifier(spec: ModelSpec, hf_config: Any) -> Any:
-    hf_config.num_labels = 1
-    if hasattr(hf_config, "value_head_prefix"):  # OpenRLHF looks for the head under this name
-        hf_config.value_head_prefix = "score"
-    model = None
-    with init_empty_weights(include_buffers=False), suppress(ValueError):
-        model = AutoModelForSequenceClassification.from_config(hf_config, trust_remote_code=spec.trust_remote_code)
-    return model if isinstance(getattr(model, "score", None), nn.Linear) else None
+def _classifier(hf_config: Any, trusted: bool) -> Any:
+    """Of the language model alone, where transformers has none for the whole."""
+    for config in (hf_config, hf_config.get_text_config()):
+        config.num_labels = 1
+        if hasattr(config, "value_head_prefix"):  # OpenRLHF looks for the head under this name
+            config.value_head_prefix = "score"
+        if (model := empty_classifier(config, trusted)) is not None:
+            return model
+    return None
+
+
+def _copy_processor(name: str, out: Path) -> None:
+    """What a server needs beside the tokenizer to prepare images."""
+    for filename in _PROCESSOR_FILES:
+        with suppress(OSError):  # a checkpoint may outlive the model's folder
+            if path := find_file(base_of(name), filename):
+                shutil.copyfile(path, out / filename)
+
+
+def _has_weights(name: str) -> bool:
+    try:
+        return bool(stored_tensors(name))
+    except UsageError:
+        return False
 
 
 def _list_stops(path: Path, stops: frozenset[int]) -> None:
@@ -184,19 +219,3 @@ def _save_weights(empty: dict[str, Tensor], blocks: Iterable[tuple[str, Tensor]]
         TensorFile(files[file]).write(out / file, own)
     index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in empty.values())}, "weight_map": weight_map}
     (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-def _save_adapter(network: Network, read: Reader, out: Path) -> None:
-    """For peft's `PeftModel.from_pretrained`, on the model as it was first loaded."""
-    scores = network.spec.head == "score"
-    prefix = f"base_model.model.{network.body.base_model_prefix}"
-    names = {prefix + stored_name(name).removeprefix("body"): name for name in network.shards if is_adapter(name)}
-    lora = deepcopy(network.lora_config)
-    assert lora is not None
-    lora.base_model_name_or_path, lora.task_type = network.spec.name, "SEQ_CLS" if scores else "CAUSAL_LM"
-    if scores:
-        names["base_model.model.score.weight"], lora.modules_to_save = "head.weight", ["score"]
-    lora.save_pretrained(str(out))
-    empty = {key: network.get_parameter(name).float() for key, name in names.items()}
-    tensors = ((key, read(name, network.shards[name])) for key, name in names.items())
-    TensorFile(empty).write(out / "adapter_model.safetensors", tensors)

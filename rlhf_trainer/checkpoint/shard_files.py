@@ -24,6 +24,8 @@ from rlhf_trainer.learner.learner import Learner
 from rlhf_trainer.parallel.shards import Shard
 from rlhf_trainer.supervision import heartbeat
 
+_WRAPPED = "body.language_model."
+
 
 class ShardWriter:
     """This rank's part of a learner's state, to be written once. Making one is collective; its methods are not."""
@@ -86,8 +88,16 @@ class ShardReader:
     def __init__(self, folder: Path, format_version: int) -> None:
         self._folder = folder
         self._index = _HeaderIndex(folder) if format_version == 1 else _Index(folder)
+        self.names = self._index.names
+        # Format 1 held a multimodal model whole where transformers has no class for its text alone.
+        self._body = _WRAPPED if any(name.startswith(_WRAPPED) for name in self.names) else "body."
+
+    @property
+    def has_expert_adapters(self) -> bool:
+        return any(".lora_A_" in name for name in self.names)
 
     def read(self, kind: StateKind, name: str, shard: Shard) -> Tensor:
+        name = name if name in self.names else name.replace("body.", self._body, 1)
         result, filled = torch.empty(shard.local_shape, dtype=torch.float32), 0
         for stored in self._index.find(kind, name, shard):
             for source, target in stored.shard.overlaps(shard):
@@ -109,6 +119,7 @@ class _Index:
         with safe_open(_index_path(folder), "numpy") as file:
             self._shapes = {name: tuple(json.loads(shape)) for name, shape in file.metadata().items()}
             self._tables = {name: file.get_tensor(name) for name in self._shapes}
+        self.names = set(self._shapes)
 
     def find(self, kind: StateKind, name: str, wanted: Shard) -> Iterator[_Stored]:
         if self._shapes.get(name) != wanted.shape:
@@ -138,6 +149,7 @@ class _HeaderIndex:
                 shape, spans = place["shape"], [(start, stop) for start, stop in place["spans"]]
                 shard = Shard.along(shape, place["dim"], spans) if shape else Shard.whole(shape)
                 self._stored[key].append(_Stored(path, offsets[key], shard))
+        self.names = {key.partition("/")[2] for key in self._stored}
 
     def find(self, kind: StateKind, name: str, wanted: Shard) -> Iterator[_Stored]:
         return (stored for stored in self._stored[f"{kind}/{name}"] if stored.shard.shape == wanted.shape)

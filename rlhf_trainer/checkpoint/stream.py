@@ -10,9 +10,13 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf_trainer.checkpoint.tensor_files import block_rows
+from rlhf_trainer.models.architecture import decoder_of, is_wrapper
+from rlhf_trainer.models.experts import adapter_names, as_linear
 from rlhf_trainer.models.lora import adapter_parts, base_name
 from rlhf_trainer.models.network import Network, Reader
 from rlhf_trainer.parallel.shards import Shard
+
+UNTOUCHED = "untouched."  # before the key of a tensor that the network leaves out, such as a vision tower's
 
 
 def stream_weights(
@@ -57,9 +61,11 @@ def _sources(network: Network, model: Any) -> dict[str, str]:
         first.setdefault(id(tensor), name)
     names = {base_name(name): name for name in first.values()}
     head = model.get_output_embeddings() if network.spec.head == "lm" else getattr(model, "score", None)
-    parts = {"body": model.base_model} | ({"head": head} if head is not None else {})
+    parts = {"body": decoder_of(model)} | ({"head": head} if head is not None else {})
     paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
-    return {
+    held = {paths[module] + leaf for module in parts.values() for leaf in module.state_dict()}
+    others = [key for key in model.state_dict() if key not in held] if is_wrapper(model.config) else []
+    return {key: UNTOUCHED + key for key in others} | {
         key: names[f"{part}.{leaf}"]
         for part, module in parts.items()
         for leaf in module.state_dict()
@@ -72,7 +78,12 @@ def _empty_like(tensor: Tensor) -> Tensor:
 
 
 def _merged(network: Network, read: Reader, name: str, shard: Shard) -> Tensor:
-    values = read(name, shard)
+    values, (owner, _, leaf) = read(name, shard), name.rpartition(".")
+    adapters = [f"{owner}.{part}" for part in adapter_names(leaf)]
+    if adapters[0] in network.shards:
+        experts: Any = network.get_submodule(owner)
+        a, b = (read(part, Shard.along(network.shards[part].shape, 0, shard.spans[0])).float() for part in adapters)
+        return values.float() + as_linear(experts, b @ a) * experts.adapter_scale
     if not name.endswith(".base_layer.weight"):
         return values
     path = name.removesuffix(".base_layer.weight")

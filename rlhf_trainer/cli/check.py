@@ -43,6 +43,7 @@ def command(
     from rlhf_trainer.run.inputs import Inputs
 
     with closing(Inputs(checked, Mesh())) as inputs:
+        _show_abilities(inputs)
         _show_data(checked, inputs)
         _try_rewards(checked, inputs)
     fits = _show_layouts(checked, devices, gpu_memory, int(inputs.train.lengths.max()))
@@ -57,6 +58,13 @@ def _show_config(config: "Config") -> None:
     say(f"Config\n  {config.algorithm} on {config.model.name}" + (f", with {' and '.join(used)}" if used else ""))
     say(f"  {length}; a step takes {f'{config.data.batch_size} rows' if config.offline else batch}")
     say(f"  writes to {config.output_dir}")
+
+
+def _show_abilities(inputs: "Inputs") -> None:
+    for spec in {spec.name: spec for spec in inputs.specs.all()}.values():
+        say(f"\nAbilities of {spec.name} ({spec.hf_config.model_type}), tried on a miniature")
+        for line in spec.abilities.describe():
+            say(f"  {line}")
 
 
 def _show_data(config: "Config", inputs: "Inputs") -> None:

@@ -36,6 +36,11 @@ def _general(config: Config, has_dataset: bool, has_reward_functions: bool) -> I
         yield "parallel.offload needs parallel.zero_stage 1 or more under deepspeed."
     if config.model.lora and not config.model.lora.targets:
         yield "model.lora.targets is empty. Name linear layers such as q_proj, or write all-linear."
+    if config.model.lora and config.model.added_tokens:
+        yield (
+            "model.added_tokens needs its new rows trained, and model.lora trains no embedding. Remove one of them; "
+            'to train little else, set model.freeze=["*.layers.*"] in a first run.'
+        )
     decay_steps = config.optimizer.decay_steps
     if decay_steps is not None and decay_steps < config.optimizer.warmup_steps:
         yield "optimizer.decay_steps ends before optimizer.warmup_steps. It counts from step 1: raise it."

@@ -59,6 +59,14 @@ class ModelConfig(Section):
     """A Jinja file to use instead of the tokenizer's template; saved in final/."""
     lora: LoraConfig | None = None
     """Train adapters instead of the whole model."""
+    freeze: list[str] = []
+    """Patterns of the names of parameters that are not trained, such as *.mlp.gate.*."""
+    replay_routing: bool = False
+    """In a mixture of experts, train with the experts that the sampler chose."""
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """New special tokens. The embeddings grow, and final/ has them."""
+    eos_token: str | None = None
+    """The token that ends a turn, where the model's own files name another."""
     random_init: bool = False
     """Draw the weights from the seed; the folder then needs only config.json and a tokenizer."""
     trust_remote_code: bool = False

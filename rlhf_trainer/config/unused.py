@@ -14,7 +14,7 @@ SOURCE_KINDS = ("function", "model", "builtin", "url")
 
 _ONLINE_ONLY = (
     "teacher critic rollout reward kl advantage loss update.ppo_epochs update.minibatches data.ptx "
-    "eval.samples_per_prompt eval.temperature"
+    "eval.samples_per_prompt eval.temperature model.replay_routing"
 )
 
 

@@ -44,3 +44,13 @@ def _read_template(path: str) -> str:
     if not template.strip():
         raise UsageError(f"model.chat_template: {path} is empty. Name a Jinja file, or leave the key out.")
     return template
+
+
+def add_tokens(tokenizer: Tokenizer, added: list[str], eos: str | None) -> None:
+    """For `model.added_tokens` and `model.eos_token`."""
+    if added:
+        tokenizer.add_tokens(added, special_tokens=True)
+    if eos is not None:
+        if eos not in tokenizer.get_vocab():
+            raise UsageError(f"model.eos_token: the tokenizer has no token {eos!r}. List it in model.added_tokens too.")
+        tokenizer.add_special_tokens({"eos_token": eos})

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
+from rlhf_trainer.generation.lockstep import LockstepRunner
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.paged_runner import PagedRunner
-from rlhf_trainer.generation.runner import BatchedRunner, Runner, SequentialRunner
+from rlhf_trainer.generation.runner import BatchedRunner, Runner
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.generation.scheduler import Scheduler, Stops
 from rlhf_trainer.learner.learner import Scorer
@@ -37,7 +38,7 @@ class Engine:
         with self._model.using(self._actor.backend.weights()):
             runner: Runner
             if not self._actor.network.spec.abilities.batched_decoding:
-                runner = SequentialRunner(self._model, sampling, rows)
+                runner = LockstepRunner(self._model, sampling, rows)
             elif self._actor.execution.fast.paged_cache:
                 runner = PagedRunner(self._model, sampling, sequences, longest, self._cache_tokens)
             else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf_trainer.generation.sampler import Sampling, row_keys, sample
 from rlhf_trainer.kernels import few_rows
 from rlhf_trainer.kernels.paths import FastPaths
+from rlhf_trainer.models.experts import grouped_product
 from rlhf_trainer.models.heads import LMHead
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.parallel.mesh import Mesh
@@ -27,6 +29,8 @@ class InferenceModel:
         assert isinstance(self.network.head, LMHead)
         self.head = self.network.head
         self._products = self.head.products
+        for experts in self.network.experts if fast.few_rows else ():
+            experts.multiply = partial(few_rows.grouped, grouped_product)
         for path, buffer in actor.named_buffers():
             owner, _, leaf = path.rpartition(".")
             self.network.get_submodule(owner)._buffers[leaf] = buffer

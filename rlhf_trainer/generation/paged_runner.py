@@ -1,5 +1,7 @@
 """The runner for GPUs. Its decode step has fixed shapes and feeds itself, so the host seldom waits for it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,8 +9,9 @@ from torch import Tensor
 from rlhf_trainer.generation.graphs import Graphs
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.pages import PAGE, SCRATCH_PAGE, PagedCache, pages_for
-from rlhf_trainer.generation.runner import Draws, SequenceState, draw_next
+from rlhf_trainer.generation.runner import Draws, SequenceState, draw_next, note_routes
 from rlhf_trainer.generation.sampler import Sampling
+from rlhf_trainer.models.passes import Pass
 from rlhf_trainer.packing import Segment, upload
 
 STEPS_PER_SYNC = 8  # decode steps between two reads by the host; what a sequence draws past its end is thrown away
@@ -32,6 +35,7 @@ class PagedRunner:
         # All that a step reads and writes. A row is: last token, its position, the last position, the seed, the pages.
         self._state = torch.zeros(rows, 4 + self._width, dtype=torch.long, device=self._device)
         self._drawn = torch.zeros(rows, 2, device=self._device)  # token and log-prob
+        self._routes: Tensor | None = None  # [rows, layers, k], if the model has experts
 
     def room(self) -> int:
         return min(self._rows - len(self.running), self._cache.free_pages // self._width)
@@ -54,11 +58,14 @@ class PagedRunner:
         sources, slots = upload(torch.tensor(writes), self._device).T.contiguous()
         packed = self._model.network.packed_attention(segments, self._device)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
             self._cache.write(layer, slots, key[sources], value[sources])
-            return packed(layer, query, key, value, scale, window)
+            return packed(layer, query, key, value, *rest)
 
-        hidden = self._model.network.hidden_states(ids, positions, attend)
+        hidden = self._model.network.hidden_states(ids, positions, running := Pass(attend))
+        note_routes(routes := running.routes(), groups, [segment.length for segment in segments])
+        if routes is not None and self._routes is None:
+            self._routes = routes.new_zeros(self._rows, *routes.shape[1:])
         sequences = [sequence for group in groups for sequence in group]
         self.running += sequences
         return draw_next(self._model, hidden[last], sequences, self._sampling)
@@ -77,12 +84,18 @@ class PagedRunner:
             STEPS_PER_SYNC, max(sequence.request.max_new_tokens - len(sequence.ids) for sequence in self.running)
         )
         drawn = self._drawn.new_empty(count, steps, 2)
+        routes = []
         for step in range(steps):
             if self._graphs:
                 self._graphs.run(self._step, rows)
             else:
                 self._step(rows)
             drawn[:, step] = self._drawn[:count]
+            routes += [] if self._routes is None else [self._routes[:count].clone()]
+        if routes:
+            note_routes(
+                torch.stack(routes, 1).flatten(0, 1), [[sequence] for sequence in self.running], [steps] * count
+            )
         return [[(int(token), logprob) for token, logprob in draws] for draws in drawn.tolist()]
 
     def release(self, sequence: SequenceState) -> None:
@@ -92,7 +105,10 @@ class PagedRunner:
     def _step(self, rows: int) -> None:
         state = self._state[:rows]
         ids, positions, last, seeds = state[:, :4].T.contiguous()
-        hidden = self._model.network.hidden_states(ids, positions, self._cache.decoder(state[:, 4:], positions))
+        running = Pass(self._cache.decoder(state[:, 4:], positions))
+        hidden = self._model.network.hidden_states(ids, positions, running)
+        if self._routes is not None and (routes := running.routes()) is not None:
+            self._routes[:rows] = routes
         tokens, logprobs = self._model.draw(hidden, seeds, positions + 1, self._sampling)
         # A sequence that is out of tokens stays at its last position, inside its own pages.
         state[:, :2] = torch.stack([tokens, torch.minimum(positions + 1, last)], dim=1)

@@ -1,10 +1,11 @@
 """The paged KV cache: sequences hold lists of small pages, and a group holds its prompt's pages together."""
 
 from collections import Counter
+from typing import Any
 
 from torch import Tensor
 
-from rlhf_trainer.models.attention import Attend
+from rlhf_trainer.models.passes import Attend
 
 PAGE = 16  # tokens
 SCRATCH_PAGE = 0  # where the padding rows of a batch write
@@ -48,7 +49,7 @@ class PagedCache:
         """Attention for one new token in each row of the table."""
         from rlhf_trainer.kernels.decoding import paged_attention_
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            return paged_attention_(query, key, value, self._layers[layer], table, positions, scale, window)
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+            return paged_attention_(query, key, value, self._layers[layer], table, positions, *rest)
 
         return attend

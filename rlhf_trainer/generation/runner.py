@@ -1,19 +1,21 @@
 """Runners turn sequences into their next tokens. Each owns its cache; none decides when a sequence ends."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf_trainer.generation.cache import RowCache
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.sampler import Sampling
+from rlhf_trainer.models.cache import RowCache
 from rlhf_trainer.packing import Segment
 from rlhf_trainer.types import Request
 
-Draws = list[list[tuple[int, float]]]  # for each sequence, one or more (token, log-prob)
+Draws = list[list[tuple[int, float]]]  # for each sequence, any number of (token, log-prob)
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class SequenceState:
     request: Request
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    routes: list[np.ndarray] = field(default_factory=list)  # runs of [tokens, layers, k]: the experts that were chosen
 
     @property
     def length(self) -> int:
@@ -50,6 +53,14 @@ def draw_next(model: InferenceModel, hidden: Tensor, sequences: list[SequenceSta
     return [[draw] for draw in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
 
 
+def note_routes(routes: Tensor | None, groups: Sequence[list[SequenceState]], lengths: list[int]) -> None:
+    """`routes` has a run of tokens for each group."""
+    if routes is not None:
+        for group, run in zip(groups, routes.to("cpu", torch.int16).split(lengths), strict=True):
+            for sequence in group:
+                sequence.routes.append(run.numpy())
+
+
 class BatchedRunner:
     """Batched decoding on any device, with a contiguous KV cache."""
 
@@ -65,18 +76,13 @@ class BatchedRunner:
         prompts = [group[0].request.prompt_ids for group in groups]
         starts = list(accumulate(map(len, prompts), initial=0))
         first_rows = list(accumulate(map(len, groups), initial=len(self.running)))
-        tokens = [
-            (token, position, first_rows[g]) for g, ids in enumerate(prompts) for position, token in enumerate(ids)
-        ]
-        ids, positions, rows = torch.tensor(tokens, device=self._device).T
+        tokens = [(token, position) for ids in prompts for position, token in enumerate(ids)]
+        ids, positions = torch.tensor(tokens, device=self._device).T
         segments = [Segment(starts[g], len(ids)) for g, ids in enumerate(prompts)]
         packed = self._model.network.packed_attention(segments, self._device)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            self._cache.write(layer, rows, positions, key, value)
-            return packed(layer, query, key, value, scale, window)
-
-        hidden = self._model.network.hidden_states(ids, positions, attend)
+        running = self._cache.prefill(segments, first_rows[:-1], positions, packed)
+        hidden = self._model.network.hidden_states(ids, positions, running)
+        note_routes(running.routes(), groups, [len(ids) for ids in prompts])
         for g, group in enumerate(groups):
             if len(group) > 1:
                 self._cache.copy_row(first_rows[g], slice(first_rows[g] + 1, first_rows[g + 1]), len(prompts[g]))
@@ -88,8 +94,9 @@ class BatchedRunner:
     @torch.inference_mode()
     def decode(self) -> Draws:
         ids, positions = torch.tensor([(s.ids[-1], s.length - 1) for s in self.running], device=self._device).T
-        attend = self._cache.decoder(positions, max(sequence.length for sequence in self.running))
-        hidden = self._model.network.hidden_states(ids, positions, attend)
+        running = self._cache.decode(positions, max(sequence.length for sequence in self.running))
+        hidden = self._model.network.hidden_states(ids, positions, running)
+        note_routes(running.routes(), [[sequence] for sequence in self.running], [1] * len(ids))
         return draw_next(self._model, hidden, self.running, self._sampling)
 
     def release(self, sequence: SequenceState) -> None:
@@ -97,40 +104,3 @@ class BatchedRunner:
         if last is not sequence:
             self._cache.copy_row(len(self.running), slice(row, row + 1), last.length)
             self.running[row] = last
-
-
-class SequentialRunner:
-    """For a model without batched decoding: one sequence at a time, on transformers' own cache."""
-
-    def __init__(self, model: InferenceModel, sampling: Sampling, rows: int) -> None:
-        self._model, self._sampling, self._rows = model, sampling, rows
-        self._caches: dict[SequenceState, Any] = {}
-        self.running: list[SequenceState] = []
-
-    def room(self) -> int:
-        return self._rows - len(self.running)
-
-    def prefill(self, groups: list[list[SequenceState]]) -> Draws:
-        sequences = [sequence for group in groups for sequence in group]
-        self.running += sequences
-        return self._advance(sequences)
-
-    def decode(self) -> Draws:
-        return self._advance(self.running)
-
-    def release(self, sequence: SequenceState) -> None:
-        self.running.remove(sequence)
-        del self._caches[sequence]
-
-    def _advance(self, sequences: list[SequenceState]) -> Draws:
-        hidden = []
-        for sequence in sequences:
-            cache = self._caches.get(sequence)  # a model that returns none is run on the whole sequence again
-            ids = sequence.ids[-1:] if cache else sequence.request.prompt_ids + sequence.ids
-            tokens = torch.tensor([ids], device=self._model.mesh.device)
-            output = self._model.network.body(input_ids=tokens, use_cache=True, **(cache or {}))
-            self._caches[sequence] = {
-                name: value for name, value in output.items() if name in ("cache", "past_key_values")
-            }
-            hidden.append(output.last_hidden_state[0, -1])
-        return draw_next(self._model, torch.stack(hidden), sequences, self._sampling)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from rlhf_trainer.errors import RunError
@@ -83,4 +84,9 @@ class Scheduler:
                     break
         for sequence, _ in reversed(finished):  # from the back, so that no row is moved only to be freed
             self._runner.release(sequence)
-        return [Completion(s.request.id, s.ids, s.logprobs, "stop" if stopped else "length") for s, stopped in finished]
+        return [_completion(sequence, stopped) for sequence, stopped in finished]
+
+
+def _completion(sequence: SequenceState, stopped: bool) -> Completion:
+    routes = np.concatenate(sequence.routes)[: sequence.length - 1] if sequence.routes else None
+    return Completion(sequence.request.id, sequence.ids, sequence.logprobs, "stop" if stopped else "length", routes)

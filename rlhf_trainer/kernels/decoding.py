@@ -9,6 +9,13 @@ _NO_WINDOW = 2**30
 
 
 @triton.jit
+def _capped(scores, softcap):
+    if softcap is not None:
+        scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
+    return scores
+
+
+@triton.jit
 def attention_kernel(
     query,
     key,
@@ -17,10 +24,12 @@ def attention_kernel(
     values,
     table,
     positions,
+    sinks,
     out,
     table_stride,
     scale,
     window,
+    softcap,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -48,7 +57,7 @@ def attention_kernel(
     tl.store(values + (slot * KV_HEADS + head) * DIM + dims, new_value, mask=in_dim)
 
     # The running softmax starts from the new token, so the loop never reads what was just stored.
-    peak = tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
+    peak = _capped(tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, softcap)
     mass = tl.full((BLOCK_GROUP,), 1.0, tl.float32)
     total = tl.zeros((BLOCK_GROUP, BLOCK_DIM), tl.float32) + new_value.to(tl.float32)[None, :]
     for first in range(tl.maximum(position + 1 - window, 0), position, BLOCK_KEYS):
@@ -59,7 +68,7 @@ def attention_kernel(
         stored = earlier[:, None] & in_dim[None, :]
         k = tl.load(keys + cells, mask=stored, other=0.0)
         v = tl.load(values + cells, mask=stored, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = _capped(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, softcap)
         scores = tl.where(earlier[None, :], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
@@ -67,6 +76,8 @@ def attention_kernel(
         mass = mass * decay + tl.sum(weights, 1)
         total = total * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = higher
+    if sinks is not None:
+        mass += tl.exp(tl.load(sinks + head * GROUP + members, mask=members < GROUP, other=0.0).to(tl.float32) - peak)
     tl.store(out + query_cells, (total / mass[:, None]).to(q.dtype), mask=in_query)
 
 
@@ -93,6 +104,8 @@ def paged_attention_(
     positions: Tensor,
     scale: float,
     window: int | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Stores each row's key and value at its position, and attends to the row's tokens up to there.
 
@@ -102,7 +115,7 @@ def paged_attention_(
     query, key, value, positions = (tensor.contiguous() for tensor in (query, key, value, positions))
     rows, heads, dim = query.shape
     out = torch.empty_like(query)
-    tensors = (query, key, value, cache[0], cache[1], table, positions, out)
+    tensors = (query, key, value, cache[0], cache[1], table, positions, sinks, out)
     shape = kernel_shape(heads, key.shape[1], dim, cache.shape[2], query.dtype)
-    attention_kernel[(rows, key.shape[1])](*tensors, table.stride(0), scale, window or _NO_WINDOW, **shape)
+    attention_kernel[(rows, key.shape[1])](*tensors, table.stride(0), scale, window or _NO_WINDOW, softcap, **shape)
     return out

@@ -43,3 +43,12 @@ void product(const float *x, const float *weight, const float *bias, float *pane
     }
   }
 }
+
+// The same for each expert, whose rows end at its entry of `ends`. An expert without rows is not fetched.
+void grouped_product(const float *x, const float *weight, const int *ends, float *panels, float *out,
+                     long experts, long inputs, long outputs, long threads) {
+  for (long expert = 0, start = 0; expert < experts; start = ends[expert++])
+    if (ends[expert] > start)
+      product(x + start * inputs, weight + expert * outputs * inputs, 0, panels, out + start * outputs,
+              ends[expert] - start, inputs, outputs, threads);
+}

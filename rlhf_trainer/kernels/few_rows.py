@@ -21,7 +21,7 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fPIC", "-shared", "-nostdlib"]
 
 def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`F.linear` with these parameters, without gradients."""
-    product, (outputs, inputs) = _compiled(), weight.shape
+    product, (outputs, inputs) = _compiled().product, weight.shape
     weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
 
     def forward(x: Tensor) -> Tensor:
@@ -37,14 +37,27 @@ def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return forward
 
 
+def grouped(otherwise: Callable[..., Tensor], x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's rows, which end at its entry of `ends`, times its [outputs, inputs] matrix, without gradients."""
+    experts, outputs, inputs = weight.shape
+    if len(x) > _MOST_ROWS * experts or outputs < _BLOCK or not weight.is_contiguous() or x.dtype != torch.float32:
+        return otherwise(x, weight, ends)
+    assert x.shape[1:] == (inputs,) and ends.shape == (experts,) and ends.dtype == torch.int32
+    x, panels, out = x.contiguous(), x.new_empty(len(x) + _PANEL, inputs), x.new_empty(len(x), outputs)
+    pointers = (tensor.data_ptr() for tensor in (x, weight, ends, panels, out))
+    _compiled().grouped_product(*pointers, experts, inputs, outputs, torch.get_num_threads())
+    return out
+
+
 @cache
-def _compiled() -> Callable[..., None]:
+def _compiled() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, library = Path(__file__).with_suffix(".c"), Path(folder, "few_rows.so")
         command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, str(source), "-o", str(library)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         if done.returncode:
             raise RuntimeError(f"{command[0]} could not compile it: {done.stderr}")
-        product = ctypes.CDLL(str(library)).product
-    product.argtypes, product.restype = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 4, None
-    return product
+        loaded = ctypes.CDLL(str(library))
+    for function in (loaded.product, loaded.grouped_product):
+        function.argtypes, function.restype = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 4, None
+    return loaded

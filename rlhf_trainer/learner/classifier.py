@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -16,6 +15,7 @@ from rlhf_trainer.errors import UsageError
 from rlhf_trainer.learner.fsdp import FsdpBackend
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
+from rlhf_trainer.models.architecture import empty_model
 from rlhf_trainer.models.network import ShardedModule, transformers_attention
 from rlhf_trainer.models.pretrained import load_pretrained, report_unused
 from rlhf_trainer.models.spec import ModelSpec, check_layout
@@ -25,14 +25,18 @@ from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.supervision import heartbeat
 
 
+def _splits(spec: ModelSpec, execution: Execution) -> bool:
+    return spec.abilities.sequence_parallelism if execution.sequence_parallel else spec.abilities.tensor_parallelism
+
+
 class Classifier:
     def __init__(self, spec: ModelSpec, execution: Execution) -> None:
         spec = replace(spec, outputs=spec.hf_config.num_labels)
         self.scorer: Scorer | _PaddedScorer
         self._skipped: int | None = None
-        if spec.has_value_head or (spec.abilities.packing and spec.is_classifier):
+        if spec.scores_as_decoder:
             self._skipped = None if spec.has_value_head else spec.text_config.pad_token_id
-            if spec.has_value_head and not spec.abilities.tensor_parallelism:
+            if not _splits(spec, execution):
                 execution = replace(execution, mesh=execution.mesh.without_tp(), sequence_parallel=False)
             check_layout(spec, execution.mesh.tp.size)
             self.scorer = Scorer.load_frozen(spec, execution)
@@ -76,14 +80,10 @@ class _PaddedScorer:
                 f"The reward model {spec.name} has no weights for {min(missing)}, so it is "
                 "not a sequence classifier. Call it from a reward function with in_process: true, or through a url."
             )
-        report_unused(spec, whole.base_model_prefix, unused, execution.note)
+        report_unused(spec, unused, execution.note)
         stored = whole.state_dict()
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForSequenceClassification.from_config(
-                spec.hf_config,
-                trust_remote_code=spec.trust_remote_code,
-                attn_implementation=transformers_attention(spec),
-            )
+        options = {"attn_implementation": transformers_attention(spec)}
+        model = empty_model(spec.hf_config, spec.trust_remote_code, AutoModelForSequenceClassification, **options)
         self._pad = spec.text_config.pad_token_id
         self._mesh = execution.mesh.without_tp()
         self._budget, self._labels = execution.microbatch_tokens, spec.outputs

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from accelerate import init_empty_weights
 from transformers import AutoModelForSequenceClassification
 
+from rlhf_trainer.models.architecture import empty_model
 from rlhf_trainer.models.lora import is_adapter
 from rlhf_trainer.models.network import Network, ShardedModule
+from rlhf_trainer.models.plans import plan_layer
+from rlhf_trainer.models.recurrence import is_delta_net
 from rlhf_trainer.models.sharding import share_heads
 from rlhf_trainer.models.spec import ModelSpec, ModelSpecs, check_layout
 from rlhf_trainer.parallel.mesh import Axis
@@ -69,6 +70,7 @@ class _Model:
     hidden: int
     activations: int  # that one layer keeps of one token for the backward pass
     cache: int  # keys and values of one token, in all layers
+    state: int  # of one sequence's recurrent layers, in float32
     dp: int  # the ranks that share these values
 
 
@@ -103,6 +105,7 @@ class Footprint:
             self._resident
             + weights
             + sampler
+            + rows * actor.state * 4
             + (cache_tokens * actor.cache + prefill_tokens * actor.activations) * width
         )
 
@@ -159,29 +162,36 @@ def _decoder(spec: ModelSpec, tp: int, dp: int) -> _Model:
     network = Network(spec, Axis(tp))
     rows, hidden = network.head.weight.shape
     vocabulary = -(-rows // tp) if spec.head == "lm" else 0
-    cache = 2 * hidden
-    if hasattr(spec.text_config, "num_attention_heads"):
-        first, last = share_heads(*spec.heads, Axis(tp)).kv
-        cache = 2 * (last - first) * spec.head_dim
-    model = _count(network, dp)
-    return replace(model, head=vocabulary * hidden, vocabulary=vocabulary, hidden=hidden, cache=cache * model.layers)
+    whole = network if tp == 1 else Network(spec)  # a plan is of the layers before they are cut
+    caches, states = zip(*(_kept(layer, spec, hidden, tp) for layer in whole.layers()), strict=True)
+    model = _count(network, dp, spec.experts_per_token)
+    return replace(
+        model, head=vocabulary * hidden, vocabulary=vocabulary, hidden=hidden, cache=sum(caches), state=sum(states)
+    )
+
+
+def _kept(layer: torch.nn.Module, spec: ModelSpec, hidden: int, tp: int) -> tuple[int, int]:
+    """What decoding keeps of a layer: values for each token, and for each sequence."""
+    for block in (block for block in plan_layer(layer, spec.text_config) if block.heads):
+        module, share = block.module, share_heads(block.heads, block.kv_heads, Axis(tp))
+        if is_delta_net(module):
+            return 0, (share.query[1] - share.query[0]) * module.head_k_dim * module.head_v_dim
+        width = getattr(module, "qk_head_dim", None) or getattr(module, "head_dim", None) or spec.head_dim
+        return 2 * (share.kv[1] - share.kv[0]) * width, 0
+    return 2 * hidden, 0
 
 
 def _reward_model(spec: ModelSpec, tp: int, dp: int) -> _Model:
-    if spec.abilities.packing:
-        return _decoder(spec, tp, dp)
-    if spec.has_value_head:
-        return _decoder(spec, 1, tp * dp)
+    if spec.scores_as_decoder:
+        return _decoder(spec, tp, dp) if spec.abilities.tensor_parallelism else _decoder(spec, 1, tp * dp)
     module = ShardedModule()
-    with init_empty_weights(include_buffers=False):
-        module.body = AutoModelForSequenceClassification.from_config(
-            deepcopy(spec.hf_config), trust_remote_code=spec.trust_remote_code
-        ).requires_grad_(False)
+    module.body = empty_model(spec.hf_config, spec.trust_remote_code, AutoModelForSequenceClassification)
+    module.requires_grad_(False)
     module.describe_shards({}, Axis())
-    return _count(module, tp * dp)
+    return _count(module, tp * dp, spec.experts_per_token)
 
 
-def _count(module: ShardedModule, dp: int) -> _Model:
+def _count(module: ShardedModule, dp: int, experts_per_token: int) -> _Model:
     names = {parameter: name for name, parameter in module.named_parameters()}
     layers = [[names[parameter] for parameter in layer.parameters()] for layer in module.layers()] or [[]]
 
@@ -196,12 +206,13 @@ def _count(module: ShardedModule, dp: int) -> _Model:
         layers=len(layers),
         layer=values(largest),
         outside=values([name for name in names.values() if name not in inside]),
-        activations=_activations([module.shards[name] for name in largest if not is_adapter(name)]),
+        activations=_activations([module.shards[name] for name in largest if not is_adapter(name)], experts_per_token),
         dp=dp,
-        **dict.fromkeys(("head", "vocabulary", "hidden", "cache"), 0),
+        **dict.fromkeys(("head", "vocabulary", "hidden", "cache", "state"), 0),
     )
 
 
-def _activations(shards: list[Shard]) -> int:
+def _activations(shards: list[Shard], experts_per_token: int) -> int:
     """The input and the output of each linear map, and a quarter more for what norms and gates keep between them."""
-    return sum(sum(shard.local_shape[-2:]) for shard in shards if len(shard.shape) > 1) * 5 // 4
+    uses = {2: 1, 3: experts_per_token}
+    return sum(sum(shard.local_shape[-2:]) * uses.get(len(shard.shape), 0) for shard in shards) * 5 // 4

@@ -1,6 +1,7 @@
 """The FSDP2 backend. One float32 rank without offload has nothing to shard, and runs the module as it is."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rlhf_trainer.learner.backend import Backend, StateKind, StatePiece, StateRe
 from rlhf_trainer.learner.memory import keeps_whole_gradients
 from rlhf_trainer.learner.settings import Execution, Training
 from rlhf_trainer.models.network import Reader, ShardedModule
+from rlhf_trainer.parallel.shards import Shard
 from rlhf_trainer.supervision import heartbeat
 
 
@@ -31,13 +33,24 @@ class FsdpBackend(Backend):
         self._reduce_once = self._sharded and keeps_whole_gradients(network, execution)
         shard = self._sharder() if self._sharded else lambda unit: None
         for unit in [*network.layers(), network]:  # one at a time, so that no rank ever holds the whole model
-            network.fill(unit, read, mesh.device, self._dtype)
+            network.fill(unit, partial(self._read_own, read), mesh.device, self._dtype)
             shard(unit)
             heartbeat.beat()
         self._trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         counted = {name for name in self._trained if network.shards[name].owned}
         if training is not None:
             self._optimizer = ShardedAdamW(self._local_weights(), counted, training, mesh)
+
+    def _read_own(self, read: Reader, name: str, shard: Shard) -> Tensor:
+        """With zeros for the rows that FSDP is about to drop, so that each value leaves the disk once."""
+        if self._mesh.shard.size == 1 or name not in self._network.shards:
+            return read(name, shard)
+        first = self._mesh.shard.rank * self._rows(name)
+        own = shard.narrow(0, first, first + self._rows(name))
+        values = read(name, own) if own.local_shape[0] else torch.empty(own.local_shape)
+        whole = values.new_zeros(shard.local_shape)
+        whole[first : first + len(values)] = values
+        return whole
 
     def _sharder(self) -> Callable[[Any], Any]:
         device, group = self._mesh.device, self._mesh.shard.group

@@ -1,25 +1,28 @@
 """Running a sharded network over samples: scoring them, and learning from them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf_trainer.errors import RunError
-from rlhf_trainer.learner.backend import Backend
+from rlhf_trainer.learner.backend import Backend, Microbatch
 from rlhf_trainer.learner.fsdp import FsdpBackend
+from rlhf_trainer.learner.routing import Routing
 from rlhf_trainer.learner.settings import Execution, Training
 from rlhf_trainer.models.heads import Objective, Outputs, logprobs_or_scores
 from rlhf_trainer.models.lora import adapters_off
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.models.weights import InitialWeights
-from rlhf_trainer.packing import Bundle, PackedBatch, pack, plan_microbatches
+from rlhf_trainer.packing import Bundle, pack, plan_microbatches
 from rlhf_trainer.parallel.exchange import sum_on_host_
 from rlhf_trainer.samples import Actions, SampleBatch
 from rlhf_trainer.supervision import heartbeat
@@ -28,6 +31,7 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 
 ShareOfOutputs = list[tuple[Actions, Outputs]]  # those of this rank's micro-batches, on the device
+_Routes = Mapping[int, np.ndarray]  # the experts that the sampler chose, by sample
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,13 @@ def _open(spec: ModelSpec, execution: Execution, *, recompute: bool = False) -> 
     if weights.contradict_tie():
         execution.note(f"{spec.name} sets tie_word_embeddings, but stores a head of its own. That head is used.")
         network = build(spec.untied())
-    if spec.trained and hasattr(spec.hf_config, "vision_config") and not hasattr(network.body.config, "vision_config"):
-        execution.note(f"Only the language model of {spec.name} is loaded, so final/ has no vision tower.")
-    if spec.lora and any(len(shard.shape) == 3 and ".experts." in name for name, shard in network.shards.items()):
-        execution.note(f"model.lora adapts linear layers only, so the experts of {spec.name} are not trained.")
+    if spec.abilities.reasons:
+        execution.note(f"The abilities of {spec.name}. " + "; ".join(spec.abilities.describe()) + ".")
+    own = {parameter for experts in network.experts for parameter in experts.parameters()}
+    if spec.lora and any(
+        ".experts." in name and p.dim() == 3 and p not in own for name, p in network.named_parameters()
+    ):
+        execution.note(f"The experts of {spec.name} are not in transformers' common form, so model.lora skips them.")
     return network, weights
 
 
@@ -73,11 +80,8 @@ class Scorer:
         self.network, self.backend, self.execution, self.mesh = network, backend, execution, execution.mesh
         self._adapters = adapters
         self.flops = 0.0  # of useful work on this rank; whoever reports them resets them
-        multiplied = {name: math.prod(s.local_shape) for name, s in network.shards.items() if len(s.shape) > 1}
-        layers = {parameter for layer in network.layers() for parameter in layer.parameters()}
-        self._body_size = sum(multiplied.get(name, 0) for name, p in network.named_parameters() if p in layers)
-        head = next(name for name, parameter in network.named_parameters() if parameter is network.head.weight)
-        self._head_size = multiplied[head]
+        self.routing = Routing(network, self.mesh)
+        self._body_size, self._head_size = network.active_sizes()
 
     @classmethod
     def load_frozen(cls, spec: ModelSpec, execution: Execution) -> "Scorer":
@@ -105,22 +109,36 @@ class Scorer:
         self.flops += 2.0 * passes * (tokens * self._body_size + actions * self._head_size)
 
     @torch.no_grad()
-    def _infer(self, samples: SampleBatch, chosen: Sequence[int], objective: Objective) -> ShareOfOutputs:
-        batches = (self._pack(samples, bundles, passes=1) for bundles in self._plan(samples, chosen, objective))
-        return [(batch.actions, self.backend.forward(batch, objective)[0]) for batch in batches]
+    def _infer(
+        self, samples: SampleBatch, chosen: Sequence[int], objective: Objective, counted: bool = False
+    ) -> ShareOfOutputs:
+        plan, routes = self._plan(samples, chosen, objective)
+        loaded = (self._load(samples, bundles, routes, objective, 1, counted) for bundles in plan)
+        return [(arguments[0].actions, self.backend.forward(*arguments)[0]) for arguments in loaded]
 
-    def _plan(self, samples: SampleBatch, chosen: Sequence[int], objective: Objective) -> list[list[Bundle]]:
-        """This rank's micro-batches."""
+    def _plan(
+        self, samples: SampleBatch, chosen: Sequence[int], objective: Objective
+    ) -> tuple[list[list[Bundle]], _Routes]:
+        """Collective: this rank's micro-batches."""
         ranks, budget = self.mesh.batch, self.execution.microbatch_tokens
         share = self.network.spec.abilities.packing
         plans = plan_microbatches(samples, chosen, ranks.size, budget, whole_groups=objective.whole_groups, share=share)
-        return plans[ranks.rank]
+        return plans[ranks.rank], self.routing.fetch(samples, plans) if chosen else {}
 
-    def _pack(self, samples: SampleBatch, bundles: Sequence[Bundle], passes: int) -> PackedBatch:
+    def _load(
+        self,
+        samples: SampleBatch,
+        bundles: Sequence[Bundle],
+        routes: _Routes,
+        objective: Objective,
+        passes: int,
+        counted: bool,
+    ) -> tuple[Any, ...]:
+        """The network's arguments for one micro-batch."""
         heartbeat.beat()
-        batch = pack(samples, bundles, self.mesh.device, self.network.token_multiple)
+        batch = pack(samples, bundles, self.mesh.device, self.network.token_multiple, routes)
         self.count_flops(len(batch.ids), len(batch.actions), passes)
-        return batch
+        return batch, objective, partial(self.routing.count, batch) if counted else None
 
 
 class Learner(Scorer):
@@ -143,14 +161,19 @@ class Learner(Scorer):
         """One optimizer step on the sum of the terms, whose losses already have their global denominators."""
         shares: list[ShareOfOutputs] = []
         planned: list[tuple[int, list[Bundle]]] = []  # each micro-batch, with the index of its term
+        microbatches: list[Microbatch] = []
+        passes = 2 if self.network.lora_config else 3
         for number, term in enumerate(terms):
             scored_only = replace(term.objective, loss_for=None)
-            shares.append(self._infer(term.samples, sorted(term.without_gradient), scored_only))
+            shares.append(self._infer(term.samples, sorted(term.without_gradient), scored_only, counted=True))
             chosen = range(len(term.samples)) if term.chosen is None else term.chosen
             trained = [index for index in chosen if index not in term.without_gradient]
+            plan, routes = self._plan(term.samples, trained, term.objective)
             # With no sample to train on the gradient is zero, and the optimizer still takes its step.
-            planned += [(number, bundles) for bundles in self._plan(term.samples, trained, term.objective) or [[]]]
-        outputs, norm = self.backend.update([partial(self._load, terms[n], bundles) for n, bundles in planned], lr)
+            for bundles in plan or [[]]:
+                planned.append((number, bundles))
+                microbatches.append(partial(self._load, term.samples, bundles, routes, term.objective, passes, True))
+        outputs, norm = self.backend.update(microbatches, lr)
         for (number, bundles), output in zip(planned, outputs, strict=True):
             shares[number].append((terms[number].samples.actions(chain(*bundles)), output))
 
@@ -165,6 +188,3 @@ class Learner(Scorer):
                 "or run with --debug to find the stage."
             )
         return update
-
-    def _load(self, term: LossTerm, bundles: Sequence[Bundle]) -> tuple[PackedBatch, Objective]:
-        return self._pack(term.samples, bundles, passes=2 if self.network.lora_config else 3), term.objective

@@ -1,40 +1,30 @@
-"""What a model can do here beyond transformers' own forward pass, and how that is found."""
+"""What a model can do here beyond transformers' own forward pass."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from rlhf_trainer.models.families import FAMILIES
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Abilities:
-    """Five separate facts. Switching one off leaves the others, and changes results only by rounding."""
+    """Separate facts, each proven on a miniature. Switching one off changes results only by rounding."""
 
-    packing: bool  # off: samples are padded, and each computes its own prompt
-    batched_decoding: bool  # off: one sequence at a time, on transformers' own cache
-    tensor_parallelism: bool  # off: refused at parallel.tp > 1
-    fused_head: bool | None  # off: refused as a language model; None: checked when the weights are read
-    loading_by_layer: bool  # off: transformers reads the whole model on every rank
+    packing: bool = False  # off: samples are padded, and each computes its own prompt
+    batched_decoding: bool = False  # off: a batch moves in lockstep, on transformers' attention
+    own_cache: bool = False  # off: in lockstep, each token computes the whole sequence again
+    tensor_parallelism: bool = False  # off: refused at parallel.tp > 1
+    sequence_parallelism: bool = False  # off: parallel.sequence is refused
+    fused_head: bool | None = None  # off: refused as a language model; None: checked when the weights are read
+    loading_by_layer: bool = False  # off: transformers reads the whole model on every rank
+    routing_replay: bool = False  # off: model.replay_routing is refused
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why each that the model could have is off
+
+    def describe(self) -> list[str]:
+        on = [name for name, value in vars(self).items() if value is True and name != "own_cache"]
+        off: dict[str, list[str]] = {}
+        for name, reason in self.reasons.items():
+            off.setdefault(reason, []).append(name)
+        return [f"on: {_words(on) or 'none'}", *(f"off: {_words(names)}, as {why}" for why, names in off.items())]
 
 
-def find_abilities(hf_config: Any) -> Abilities:
-    listed = hf_config.model_type in FAMILIES
-    return Abilities(
-        packing=listed,
-        batched_decoding=listed,
-        tensor_parallelism=listed,
-        fused_head=True if listed else None,
-        loading_by_layer=listed,
-    )
-
-
-def find_logit_transform(hf_config: Any) -> tuple[float, float | None]:
-    """The scale and the soft-cap with which the fused head turns products into the model's logits."""
-    if hf_config.model_type in FAMILIES:
-        return 1.0, None  # their code reads none of the settings below
-
-    def setting(name: str) -> Any:
-        return getattr(hf_config.get_text_config(), name, None)
-
-    scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
-    return scale / (setting("logits_scaling") or 1.0), setting("final_logit_softcapping") or setting("logits_soft_cap")
+def _words(names: list[str]) -> str:
+    return ", ".join(names).replace("_", " ")

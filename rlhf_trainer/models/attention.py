@@ -1,20 +1,21 @@
 """The one attention function that transformers calls, and attention over packed samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from rlhf_trainer.models.passes import current
 from rlhf_trainer.packing import Segment, upload
 
 IMPLEMENTATION = "rlhf_trainer"
-
-# (layer, query, key, value, scale, sliding window) -> output; the tensors are [tokens, heads, head_dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
+_IGNORED = ("position_ids", "cache_position")  # the tensors that attention is given and has no use for
+_BLOCK_SCORES = 2**26  # that exist at a time, where no fused kernel computes them
 
 
 def _delegate(
@@ -22,19 +23,58 @@ def _delegate(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: None,
+    attention_mask: Tensor | None = None,
     *,
-    attend: Attend,
-    scaling: float,
-    sliding_window: int | None = None,
-    **_: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **more: Any,
 ) -> tuple[Tensor, None]:
-    layer: Any = module.layer_idx
+    others = [name for name, given in more.items() if isinstance(given, Tensor) and name not in _IGNORED]
+    if others or attention_mask is not None:
+        raise NotImplementedError(f"its attention takes {others[0] if others else 'a mask of its own'}")
+    window = more["sliding_window"] if "sliding_window" in more else _masked_window(module)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(layer, query, key, value, scaling, sliding_window)[None], None
+    if (width := value.shape[-1]) < key.shape[-1]:  # as in latent attention; the caches and kernels have one width
+        value = F.pad(value, (0, key.shape[-1] - width))
+    running, scale = current.get(), scaling or key.shape[-1] ** -0.5
+    output = running.attend(next(running.calls), query, key, value, scale, window, softcap, s_aux)
+    return output[None] if output.shape[-1] == width else output[None, ..., :width].contiguous(), None
+
+
+def _masked_window(module: Any) -> int | None:
+    """Some models tell only their mask of it."""
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    return getattr(config, "sliding_window", None) if not kinds or "sliding" in kinds[module.layer_idx] else None
 
 
 AttentionInterface.register(IMPLEMENTATION, _delegate)
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """With what torch's kernels lack. A sink takes its share of the softmax, and has no value."""
+    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * scale
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores + mask
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    return weights.to(value.dtype) @ value
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *rest: Any) -> Tensor:
+    """A block of queries at a time, whose scores are computed again for the backward pass."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    rows = max(_BLOCK_SCORES // key.shape[:3].numel(), 1)
+    blocks = [
+        checkpoint(plain_attention, block, key, value, visible, *rest, use_reentrant=False, preserve_rng_state=False)
+        for block, visible in zip(query.split(rows, 2), mask.split(rows, 2), strict=True)
+    ]
+    return torch.cat(blocks, 2)
 
 
 def key_tokens(segment: Segment) -> Tensor:
@@ -64,10 +104,11 @@ class _Bucket:
         (self.queries, self.keys), self.area = shape, area
         return True
 
-    def mask(self, window: int | None, like: Tensor) -> Tensor | None:
-        """None where plain causal attention is right. Padding keys come after every real query, so none sees them."""
-        if (window is None or window >= self.keys) and not any(s.prefix_length for s in self.segments):
-            return None
+    def is_causal(self, window: int | None) -> bool:
+        """Whether it needs no mask of its own. Padding keys come after every real query, so none sees them."""
+        return (window is None or window >= self.keys) and not any(s.prefix_length for s in self.segments)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor:
         if window not in self.masks:
             first = torch.tensor([segment.prefix_length for segment in self.segments])
             position = (first[:, None] + torch.arange(self.queries)).clamp(max=self.keys - 1)
@@ -99,7 +140,15 @@ class PackedAttention:
         self._outputs = upload(torch.cat([rows[segment] for segment in segments]), device)
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         # One gather and one split for all buckets: slicing each would cost a full-size gradient apiece.
         queries = query.index_select(0, self._queries).split([len(b.segments) * b.queries for b in self._buckets])
@@ -108,9 +157,13 @@ class PackedAttention:
         outputs = []
         for bucket, *parts in zip(self._buckets, queries, keys, values, strict=True):
             q, k, v = (x.unflatten(0, (len(bucket.segments), -1)).transpose(1, 2) for x in parts)
-            mask = bucket.mask(window, query)
-            output = F.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
+            if softcap is None and sinks is None:
+                mask = None if bucket.is_causal(window) else bucket.mask(window, query)
+                output = F.scaled_dot_product_attention(
+                    q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                )
+            else:
+                by_head = None if sinks is None else sinks[:, None, None]
+                output = _in_blocks(q, k, v, bucket.mask(window, query), scale, softcap, by_head)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._outputs)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -36,7 +36,13 @@ class InFile:
             return file.get_slice(self.key)[index]
 
 
-Stored = InFile | Tensor
+class Stored(Protocol):
+    """A tensor, or something that gives one where it is sliced."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: Any, /) -> Tensor: ...
 
 
 def find_file(name: str, filename: str, *, download: bool = True) -> str | None:

@@ -1,27 +1,32 @@
 """A transformers base model with one of our heads: the module that backends shard and call."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from contextvars import copy_context
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.kernels.paths import PORTABLE, FastPaths
-from rlhf_trainer.models.abilities import find_logit_transform
-from rlhf_trainer.models.attention import IMPLEMENTATION, Attend, PackedAttention
-from rlhf_trainer.models.flash import FlashAttention, suits_flash
+from rlhf_trainer.models.architecture import decoder_of, empty_model, find_logit_transform, path_of, repeated_layers
+from rlhf_trainer.models.attention import IMPLEMENTATION, PackedAttention
+from rlhf_trainer.models.experts import take_over_experts
+from rlhf_trainer.models.flash import FlashAttention
 from rlhf_trainer.models.heads import LMHead, Objective, Outputs, ScoreHead
-from rlhf_trainer.models.lora import add_adapters
-from rlhf_trainer.models.norms import PLAIN_RMS_NORMS, rms_norm
+from rlhf_trainer.models.lora import add_adapters, base_name
+from rlhf_trainer.models.norms import is_plain_rms_norm, rms_norm
+from rlhf_trainer.models.passes import Attend, Pass, current
+from rlhf_trainer.models.recurrence import PackedRecurrence, is_delta_net, take_over_delta_net
 from rlhf_trainer.models.sharding import Shards, shard_body, vocabulary_shard
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.packing import PackedBatch, Segment
@@ -47,8 +52,7 @@ class ShardedModule(nn.Module):
 
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the units in which parameters are gathered and activations recomputed."""
-        lists = [module for module in self.body.modules() if isinstance(module, nn.ModuleList)]
-        return list(max(lists, key=lambda layers: sum(1 for _ in layers.modules()), default=[]))
+        return repeated_layers(self.body)
 
     def assign(self, within: nn.Module, make: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
         """Replace each parameter under `within` by `make(name, parameter)`. Tied parameters stay tied."""
@@ -88,7 +92,7 @@ class ShardedModule(nn.Module):
 
 
 class Network(ShardedModule):
-    """It stays in eval mode for good, which is what turns dropout off."""
+    """Of a multimodal model, the language model alone. It stays in eval mode for good, which turns dropout off."""
 
     def __init__(
         self,
@@ -102,37 +106,76 @@ class Network(ShardedModule):
         super().__init__()
         tp = tp or Axis()
         self.spec = spec
-        flash = fast.flash_attention and spec.abilities.packing and suits_flash(spec.head_dim)
         self.packed_attention: Callable[[Sequence[Segment], torch.device], Attend]
-        self.packed_attention = FlashAttention if flash else PackedAttention
+        self.packed_attention = FlashAttention if fast.flash_attention else PackedAttention
         self.token_multiple = tp.size if sequence else 1
         model = _empty_model(spec)
-        self.body = model.base_model
-        self.head = _make_head(model, spec, tp, fast)
+        self.body = decoder_of(model)
+        self.paths = {"body": path_of(self.body, model), "head": path_of(model.get_output_embeddings(), model)}
+        self.tied = any(key == f"{self.paths['head']}.weight" for key in model.all_tied_weights_keys)
+        self.experts = take_over_experts(self.body)
+        self.head = _make_head(model, spec, tp, fast, self.tied)
         self.lora_config = add_adapters(self.body, spec.lora) if spec.lora else None
-        split: Shards = shard_body(self.body, spec, tp, sequence) if tp.size > 1 else {}
-        if isinstance(self.head, LMHead):
-            self.head.requires_grad_(spec.lora is None)
-            split |= {(self.head, leaf): vocabulary_shard(p.shape, tp) for leaf, p in self.head.named_parameters()}
+        if spec.lora and isinstance(self.head, LMHead):
+            self.head.requires_grad_(False)
+        self._freeze(spec.frozen)
         if not spec.trained:
             self.requires_grad_(False)
+        split: Shards = shard_body(self.body, spec, tp, sequence) if tp.size > 1 else {}
+        if isinstance(self.head, LMHead):
+            split |= {(self.head, leaf): vocabulary_shard(p.shape, tp) for leaf, p in self.head.named_parameters()}
         self.describe_shards(split, tp)
         for layer in self.layers() if recompute else ():
             layer.forward = partial(_recomputed, layer.forward)
         self.eval()
 
-    def forward(self, batch: PackedBatch, objective: Objective) -> tuple[Outputs, Tensor]:
-        """The statistics of the batch's action tokens, and their share of the loss."""
+    def key(self, name: str) -> str:
+        """What transformers calls this parameter or buffer in the whole model."""
+        part, _, path = base_name(name).partition(".")
+        return f"score.{path}" if part == "head" and self.spec.head == "score" else f"{self.paths[part]}.{path}"
+
+    def active_sizes(self) -> tuple[float, int]:
+        """The weights on this rank by which a token is multiplied: in the layers, and in the head."""
+        shards = {parameter: self.shards[name] for name, parameter in self.named_parameters()}
+        sizes = {p: math.prod(shard.local_shape) * (len(shard.shape) > 1) for p, shard in shards.items()}
+        used = {p: self.spec.experts_per_token / module.count for module in self.experts for p in module.parameters()}
+        in_layers = {parameter for layer in self.layers() for parameter in layer.parameters()}
+        return sum(sizes[p] * used.get(p, 1) for p in in_layers), sizes[self.head.weight]
+
+    def forward(
+        self, batch: PackedBatch, objective: Objective, observe: Callable[[Tensor], None] | None = None
+    ) -> tuple[Outputs, Tensor]:
+        """The statistics of the batch's action tokens, and their share of the loss. `observe` gets the routes taken."""
         if self.spec.abilities.packing:
-            attend = self.packed_attention(batch.segments, batch.ids.device)
-            hidden = self.hidden_states(batch.ids, batch.positions, attend)
+            device = batch.ids.device
+            recur = PackedRecurrence(batch.segments, device) if self.spec.is_recurrent else None
+            replayed = batch.routes if self.spec.replay_routing else None
+            running = Pass(self.packed_attention(batch.segments, device), recur, replayed)
+            hidden = self.hidden_states(batch.ids, batch.positions, running)
+            if observe and (routes := running.routes()) is not None:
+                observe(routes)
         else:
             hidden = self._padded_hidden_states(batch.ids, [segment.length for segment in batch.segments])
         return self.head(hidden.index_select(0, batch.readers), batch, objective)
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        output = self.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+    def hidden_states(self, ids: Tensor, positions: Tensor, running: Pass) -> Tensor:
+        token = current.set(running)
+        try:
+            output = self.body(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+        finally:
+            current.reset(token)
         return output.last_hidden_state.squeeze(0)
+
+    def _freeze(self, patterns: Sequence[str]) -> None:
+        keys = {self.key(name): parameter for name, parameter in self.named_parameters(remove_duplicate=False)}
+        for pattern in patterns:
+            if not (matched := [key for key in keys if fnmatchcase(key, pattern)]):
+                kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", key) for key in keys)
+                raise UsageError(f"model.freeze: no parameter matches {pattern!r}. The model has: {', '.join(kinds)}.")
+            for key in matched:
+                keys[key].requires_grad_(False)
+        if patterns and not any(parameter.requires_grad for parameter in keys.values()):
+            raise UsageError("model.freeze leaves nothing to train. Remove a pattern, or make one narrower.")
 
     def _padded_hidden_states(self, ids: Tensor, lengths: list[int]) -> Tensor:
         """A row for each sample, padded on the right, which a causal model needs no mask for."""
@@ -153,35 +196,40 @@ def describe_vocabulary(spec: ModelSpec, size: int, tp: Axis, fast: FastPaths = 
 
 
 def _empty_model(spec: ModelSpec) -> Any:
+    attention = IMPLEMENTATION if spec.abilities.packing else transformers_attention(spec)
     try:
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                deepcopy(spec.hf_config),
-                attn_implementation=IMPLEMENTATION if spec.abilities.packing else transformers_attention(spec),
-                dtype=torch.float32,
-                trust_remote_code=spec.trust_remote_code,
-            )
+        model = empty_model(spec.hf_config, spec.trust_remote_code, attn_implementation=attention)
     except ValueError as error:
         raise UsageError(f"{spec.name} is not a causal language model: {str(error).splitlines()[0]}") from error
-    # Faster layers with the same values. A class name is trusted only for the families in our table.
-    for module in list(model.modules()):
+    for module in list(decoder_of(model).modules()):
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # the same function in one kernel instead of eight
                 setattr(module, name, nn.GELU(approximate="tanh"))
-        if spec.family and type(module).__name__ in PLAIN_RMS_NORMS:
+        if is_plain_rms_norm(module):
             module.forward = partial(rms_norm, module)
+        elif is_delta_net(module) and spec.abilities.packing:
+            take_over_delta_net(module)
+        elif getattr(module, "rope_type", None) == "longrope":
+            _fix_frequencies(module, spec.long_rope)
     return model
 
 
-def _make_head(model: Any, spec: ModelSpec, tp: Axis, fast: FastPaths) -> LMHead | ScoreHead:
+def _fix_frequencies(rotary: Any, long: bool) -> None:
+    """transformers picks them by the longest sequence in the batch, so a log-prob would depend on its neighbours."""
+    length = rotary.config.rope_parameters["original_max_position_embeddings"] + long
+    rotary.inv_freq = ROPE_INIT_FUNCTIONS["longrope"](rotary.config, None, seq_len=length)[0]
+    rotary.rope_type = "default"
+
+
+def _make_head(model: Any, spec: ModelSpec, tp: Axis, fast: FastPaths, tied: bool) -> LMHead | ScoreHead:
     linear = model.get_output_embeddings()
     if spec.head == "score":
         return ScoreHead(linear.weight.shape[1], spec.outputs)
     head = LMHead(linear.weight, linear.bias, describe_vocabulary(spec, len(linear.weight), tp, fast))
-    if getattr(model.config, "tie_word_embeddings", False):
+    if tied:
         embedding = model.get_input_embeddings()
         head.weight = embedding.weight
-        if type(embedding) is nn.Embedding and spec.family:
+        if type(embedding) is nn.Embedding and tp.size == 1:
             embedding.forward = partial(_embed_tied, embedding)  # type: ignore[method-assign]
     return head
 
@@ -195,4 +243,5 @@ def _embed_tied(embedding: nn.Embedding, ids: Tensor) -> Tensor:
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    # The backward pass comes after `current` is reset.
+    return checkpoint(copy_context().run, forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

@@ -4,10 +4,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-# These scale by the weight as it is. Others, such as Gemma's, differ in more than the name.
-PLAIN_RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
+
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    """Most models have a copy of Llama's code. Others, such as Gemma's, differ in more than the name."""
+    ours, llamas = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaRMSNorm))
+    return all(getattr(ours, part, None) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
 
 
 def rms_norm(module: Any, hidden: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from rlhf_trainer.models.spec import ModelSpec
 _REMEDY = "Fetch or save the model again, or correct config.json."
 # Masks and frequencies, which older versions of transformers stored and newer ones compute.
 _CONSTANT = re.compile(r"\b((attn|attention)\.(masked_)?bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$")
+_LAYER = re.compile(r"((model|language_model|transformer|gpt_neox)\.)*(layers|h)\.(?P<number>\d+)\.")
 
 
 def load_pretrained(kind: Any, spec: ModelSpec, **options: Any) -> tuple[Any, set[str], set[str]]:
@@ -47,17 +48,21 @@ def wrong_shape(name: str, key: str, stored: Sequence[int], wanted: Sequence[int
     )
 
 
-def report_unused(spec: ModelSpec, prefix: str, keys: Collection[str], note: Callable[[str], None]) -> None:
-    """In the layers of a known family, a tensor too many means that the config describes another model.
+def report_unused(spec: ModelSpec, keys: Collection[str], note: Callable[[str], None]) -> None:
+    """Within a decoder's layers, a tensor too many means that the config describes another model.
 
-    Elsewhere it may well be another task's head, or a layer for speculative decoding.
+    Elsewhere it may be another task's head, a layer for speculative decoding, or one that was cut off on purpose.
     """
 
     def listed(keys: Collection[str]) -> str:
         return ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
-    family, keys = spec.family, [key for key in keys if not _CONSTANT.search(key)]
-    if family and (inside := [key for key in keys if key.removeprefix(f"{prefix}.").startswith(f"{family.layers}.")]):
+    def is_inside(key: str) -> bool:
+        layer = _LAYER.match(key)
+        return layer is not None and int(layer["number"]) < spec.text_config.num_hidden_layers
+
+    keys = [key for key in keys if not _CONSTANT.search(key)]
+    if spec.abilities.packing and (inside := list(filter(is_inside, keys))):
         raise UsageError(
             f"The weights of {spec.name} hold {listed(inside)}, for which its config.json has no place. "
             "Correct config.json, or save the model without them."

@@ -4,9 +4,11 @@ Linear layers stay what they are, only smaller. The collectives sit at the edges
 that adapters inside a block need none of their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,14 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf_trainer.models.families import Split
-from rlhf_trainer.models.lora import adapter_parts
+from rlhf_trainer.errors import UsageError
+from rlhf_trainer.models.architecture import repeated_layers
+from rlhf_trainer.models.experts import is_experts
+from rlhf_trainer.models.plans import Block, Leaf, Part, plan_layer
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.parallel import collectives
 from rlhf_trainer.parallel.mesh import Axis
 from rlhf_trainer.parallel.shards import Shard, Span, even_spans
 
-Shards = dict[tuple[nn.Module, str], Shard]
+Shards = dict[Leaf, Shard]
 _Transform = Callable[[Tensor], Tensor]
 
 
@@ -45,40 +49,39 @@ def share_heads(heads: int, kv_heads: int, axis: Axis) -> HeadShare:
 
 def shard_body(body: Any, spec: ModelSpec, axis: Axis, sequence: bool) -> Shards:
     """Wire in the collectives, and say which part of each split parameter this rank is to hold."""
-    family = spec.family
-    assert family is not None
-    share = share_heads(*spec.heads, axis)
     summed = partial(collectives.sum_gradient, axis=axis)
+    split, join = partial(collectives.split_tokens, axis=axis), partial(collectives.join_tokens, axis=axis)
     enter, leave = (
         (collectives.gather_tokens, collectives.scatter_parts)
         if sequence
         else (collectives.sum_gradient, collectives.sum_parts)
     )
-
-    embedding = body.get_input_embeddings()
-    shards: Shards = {(embedding, "weight"): vocabulary_shard(embedding.weight.shape, axis)}
-    embedding.forward = partial(_embed, embedding, shards[embedding, "weight"].spans[0][0], axis)
-
-    layers = body.get_submodule(family.layers)
-    for layer in layers:
-        for path, split in family.splits.items():
-            shards |= _shard_linear(layer.get_submodule(path), split, share, spec, axis)
-        attention = layer.get_submodule(family.attention)
-        if hasattr(attention, "split_size"):  # GPT-2 cuts its fused projection by this
-            attention.split_size = (share.query[1] - share.query[0]) * spec.head_dim
-        if hasattr(attention, "num_key_value_groups"):  # transformers' own attention repeats the KV heads by this
-            attention.num_key_value_groups = (share.query[1] - share.query[0]) // (share.kv[1] - share.kv[0])
-        blocks = (attention, layer.get_submodule(family.mlp))
+    shards = _shard_embedding(body.get_input_embeddings(), axis)
+    layers = repeated_layers(body)
+    plans = [plan_layer(layer, spec.text_config) for layer in layers]
+    if not any(plans):
+        raise NotImplementedError("no block of its layers is known to split")
+    for layer, blocks in zip(layers, plans, strict=True):
         for block in blocks:
-            _wrap(block, partial(enter, axis=axis), partial(leave, axis=axis))
-        # These see only some heads or some tokens on each rank, so each rank has only a part of their gradient.
-        norms = [layer.get_submodule(path) for path in family.head_norms]
-        norms += [child for child in layer.children() if sequence and child not in blocks]
-        for norm in norms:
-            _transform_parameters(norm, dict.fromkeys(norm._parameters, summed))
+            if axis.size > (most := _most_ranks(block)):
+                raise UsageError(
+                    f"{type(block.module).__name__} of {spec.name} splits into {most} part(s), "
+                    "so parallel.tp can be at most that."
+                )
+            shards |= _shard_block(block, axis)
+            _wrap(block.module, partial(enter, axis=axis), partial(leave, axis=axis))
+        if sequence:
+            _sum_gradients([layer], summed)
+            for child in (child for child in layer.children() if all(child is not b.module for b in blocks)):
+                if next(child.children(), None) is not None and not hasattr(
+                    child, "base_layer"
+                ):  # it may look along the sequence
+                    _wrap(child, join, split)
+                else:  # a norm sees only some tokens on each rank, so each rank has only a part of its gradient
+                    _sum_gradients(child.modules(), summed)
     if sequence:
-        _wrap(layers[0], before=partial(collectives.split_tokens, axis=axis))
-        _wrap(layers[-1], after=partial(collectives.join_tokens, axis=axis))
+        _wrap(layers[0], before=split)
+        _wrap(layers[-1], after=join)
     return shards
 
 
@@ -86,50 +89,91 @@ def vocabulary_shard(shape: torch.Size, axis: Axis) -> Shard:
     return Shard.along(shape, 0, [even_spans(shape[0], axis.size)[axis.rank]])
 
 
-def _shard_linear(module: Any, split: Split, share: HeadShare, spec: ModelSpec, axis: Axis) -> Shards:
-    linear, down, up = adapter_parts(module)
-    dim = int((split.side == "in") != isinstance(linear, Conv1D))  # Conv1D stores its weight transposed
-    size = linear.weight.shape[dim] // split.blocks
-    heads, kv_heads = spec.heads
-    units, (start, stop) = {
-        "head": (heads, share.query),
-        "kv_head": (kv_heads, share.kv),
-        "neuron": (size, even_spans(size, axis.size)[axis.rank]),
-    }[split.unit]
-    spans = tuple(
-        (block * size + start * size // units, block * size + stop * size // units) for block in range(split.blocks)
+def _most_ranks(block: Block) -> int:
+    """KV heads can be copied, unless they share a tensor with query heads."""
+    return min(
+        block.heads if part.kind == "kv_head" and len(cut.parts) == 1 else part.units
+        for cut in block.cuts.values()
+        for part in cut.parts
     )
 
+
+def _shard_block(block: Block, axis: Axis) -> Shards:
+    share = share_heads(block.heads, block.kv_heads, axis) if block.heads else HeadShare((0, 0), (0, 0), True)
     summed = partial(collectives.sum_gradient, axis=axis)
-    if split.side == "out":
-        cuts, replicated = {(linear, "weight"): dim, (linear, "bias"): 0, (up, "weight"): 0}, down
-        if isinstance(linear, Conv1D):
-            linear.nf = sum(b - a for a, b in spans)
-    else:
-        cuts, replicated = {(linear, "weight"): dim, (down, "weight"): 1}, up
-        # The ranks' outputs are summed, so one of them adds the bias.
-        linear.adds_bias = axis.rank == 0
-        _transform_parameters(linear, {"bias": lambda bias: summed(bias) * linear.adds_bias})
-    if replicated is not None:
-        _transform_parameters(replicated, {"weight": summed})
+
+    def span(part: Part, offset: int = 0) -> Span:
+        units = {"head": share.query, "kv_head": share.kv}.get(part.kind) or even_spans(part.units, axis.size)[
+            axis.rank
+        ]
+        return offset + units[0] * part.size // part.units, offset + units[1] * part.size // part.units
 
     shards: Shards = {}
-    copied = split.unit == "kv_head" and kv_heads < axis.size
-    for (owner, name), cut_dim in cuts.items():
-        if getattr(owner, name, None) is not None:
-            shards[owner, name] = Shard.along(getattr(owner, name).shape, cut_dim, spans, share.owns_kv or not copied)
-            if copied:
-                among_copies = partial(collectives.sum_gradient_among_copies, axis=axis, index=start, count=kv_heads)
-                _transform_parameters(owner, {name: among_copies})
+    for (module, name), (dim, parts) in block.cuts.items():
+        spans = list(map(span, parts, accumulate((part.size for part in parts), initial=0)))
+        copied = parts[0].kind == "kv_head" and block.kv_heads < axis.size
+        shards[module, name] = shard = Shard.along(getattr(module, name).shape, dim, spans, share.owns_kv or not copied)
+        if isinstance(module, Conv1D) and name == "weight":
+            module.nf = shard.local_shape[1]
+        if copied:
+            among = partial(collectives.sum_gradient_among_copies, axis=axis, index=share.kv[0], count=block.kv_heads)
+            _transform_parameters(module, {name: among})
+    for module in block.last:  # the ranks' outputs are summed, so one of them adds the bias
+        module.adds_bias = axis.rank == 0
+        if getattr(module, "bias", None) is not None:
+            _transform_parameters(module, {"bias": lambda bias: summed(bias) * (axis.rank == 0)})
+    # Whatever is not cut serves a part of the work on each rank, so each has only a part of its gradient.
+    _sum_gradients(block.module.modules(), summed, {*shards, *((module, "bias") for module in block.last)})
+    for norm, part in block.wide_norms.items():
+        norm.forward = partial(
+            _over_all_heads, norm.forward, span(part), part.size, share.owns_kv or part.kind == "head", axis
+        )
+    if is_experts(block.module):  # its router is outside the block
+        experts = block.module.forward
+        block.module.forward = lambda hidden, chosen, shares: experts(hidden, chosen, summed(shares))
+    elif block.heads:
+        _recount_heads(block, share)
     return shards
 
 
-def _embed(embedding: nn.Embedding, span: Span, axis: Axis, ids: Tensor) -> Tensor:
-    start, stop = span
-    padding = embedding.padding_idx
-    padding = padding - start if padding is not None and start <= padding < stop else None
-    rows = F.embedding((ids - start).clamp(0, stop - start - 1), embedding.weight, padding)
-    return collectives.sum_parts(rows * ((ids >= start) & (ids < stop))[..., None], axis)
+def _recount_heads(block: Block, share: HeadShare) -> None:
+    """Some attention modules reshape by numbers that they keep."""
+    module, heads, kv_heads = block.module, share.query[1] - share.query[0], share.kv[1] - share.kv[0]
+    counts = dict.fromkeys(("num_heads", "num_attention_heads", "n_heads"), heads)
+    counts |= {"num_key_value_heads": kv_heads, "num_kv_heads": kv_heads, "num_key_value_groups": heads // kv_heads}
+    counts["split_size"] = getattr(module, "split_size", 0) * heads // block.heads
+    vars(module).update({name: count for name, count in counts.items() if name in vars(module)})
+    if hasattr(module, "qkv_proj") and hasattr(module, "config"):
+        module.config = copy(module.config)
+        module.config.num_attention_heads = heads
+
+
+def _over_all_heads(norm: _Transform, span: Span, size: int, owned: bool, axis: Axis, x: Tensor) -> Tensor:
+    whole = collectives.sum_parts(F.pad(x * owned, (span[0], size - span[1])), axis)
+    return norm(collectives.sum_gradient(whole, axis))[..., span[0] : span[1]]
+
+
+def _shard_embedding(embedding: Any, axis: Axis) -> Shards:
+    """Its own forward stays, which may scale the rows."""
+    shard = vocabulary_shard(embedding.weight.shape, axis)
+    (start, stop), inner, padding = shard.spans[0][0], embedding.forward, embedding.padding_idx
+    embedding.padding_idx = padding - start if padding is not None and start <= padding < stop else None
+
+    def forward(ids: Tensor) -> Tensor:
+        rows = inner((ids - start).clamp(0, stop - start - 1))
+        return collectives.sum_parts(rows * ((ids >= start) & (ids < stop))[..., None], axis)
+
+    embedding.forward = forward
+    _sum_gradients(embedding.modules(), partial(collectives.sum_gradient, axis=axis), {(embedding, "weight")})
+    return {(embedding, "weight"): shard}
+
+
+def _sum_gradients(modules: Iterable[nn.Module], summed: _Transform, but: Collection[Leaf] = ()) -> None:
+    for module in modules:
+        own = module.named_parameters(recurse=False)
+        _transform_parameters(
+            module, {name: summed for name, p in own if p.requires_grad and (module, name) not in but}
+        )
 
 
 # Both of these replace `forward` instead of adding hooks, so that they run inside FSDP's and DeepSpeed's hooks.
@@ -150,13 +194,12 @@ def _wrap(module: Any, before: _Transform = lambda x: x, after: _Transform = lam
 def _transform_parameters(module: Any, transforms: dict[str, Any]) -> None:
     """Make a module compute with a function of each parameter, which stays registered as it is."""
     inner = module.forward
-    transforms = {name: f for name, f in transforms.items() if module._parameters.get(name) is not None}
 
-    def forward(*args: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
         # An instance attribute is found before the parameter of the same name.
         vars(module).update({name: f(module._parameters[name]) for name, f in transforms.items()})
         try:
-            return inner(*args)
+            return inner(*args, **kwargs)
         finally:
             for name in transforms:
                 del vars(module)[name]

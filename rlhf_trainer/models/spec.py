@@ -4,15 +4,18 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from transformers import AutoConfig
-
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.models.abilities import Abilities, find_abilities
-from rlhf_trainer.models.families import FAMILIES, Family
-from rlhf_trainer.models.files import base_of
+from rlhf_trainer.models.abilities import Abilities
+from rlhf_trainer.models.architecture import empty_classifier
 from rlhf_trainer.models.lora import Lora
 
 Head = Literal["lm", "score"]
+
+EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
+
+def head_dim_of(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 @dataclass(frozen=True)
@@ -23,29 +26,39 @@ class ModelSpec:
     outputs: int = 1  # of a score head
     lora: Lora | None = None
     trained: bool = True  # False: it gets no master weights, gradients or moments
+    frozen: tuple[str, ...] = ()  # patterns of the names of parameters that are not trained
+    replay_routing: bool = False
+    long_rope: bool = False  # whether sequences may be longer than `short_context`
+    grows: bool = False  # whether the files may have fewer rows of vocabulary than the config
     random_init: bool = False
     seed: int = 0
     trust_remote_code: bool = False
     abilities: Abilities = field(kw_only=True)
 
     @property
-    def family(self) -> Family | None:
-        """Its entry in the table of layers, if it has one. What it can do is in `abilities`."""
-        return FAMILIES.get(self.hf_config.model_type)
-
-    @property
     def text_config(self) -> Any:
-        return self.hf_config.get_text_config()
-
-    @property
-    def heads(self) -> tuple[int, int]:
-        """Query heads and KV heads."""
-        query = self.text_config.num_attention_heads
-        return query, getattr(self.text_config, "num_key_value_heads", None) or query
+        """The language model's. Where layers have settings of their own, with the first one's."""
+        config = self.hf_config.get_text_config()
+        return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
 
     @property
     def head_dim(self) -> int:
-        return getattr(self.text_config, "head_dim", None) or self.text_config.hidden_size // self.heads[0]
+        return head_dim_of(self.text_config)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "linear_attention" in (getattr(self.text_config, "layer_types", None) or ())
+
+    @property
+    def experts_per_token(self) -> int:
+        counts = (getattr(self.text_config, name, None) for name in EXPERTS_PER_TOKEN)
+        return next((count for count in counts if isinstance(count, int)), 1)
+
+    @property
+    def short_context(self) -> int | None:
+        """Under longrope, the length past which the model has other rotary frequencies."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
     @property
     def is_classifier(self) -> bool:
@@ -64,6 +77,12 @@ class ModelSpec:
         )
 
     @property
+    def scores_as_decoder(self) -> bool:
+        """Whether a reward model runs as our own networks do. Under longrope, transformers picks its frequencies."""
+        packs = self.abilities.packing and self.is_classifier and self.short_context is None
+        return self.has_value_head or (packs and empty_classifier(self.hf_config, self.trust_remote_code) is not None)
+
+    @property
     def context(self) -> int | None:
         """The longest sequence, where the model states one."""
         limit = getattr(self.text_config, "max_position_embeddings", None)
@@ -78,66 +97,54 @@ class ModelSpec:
         hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = False
         return replace(self, hf_config=hf_config)
 
+    def with_vocabulary(self, size: int) -> "ModelSpec":
+        """The same model with at least `size` rows in its embedding and its head."""
+        hf_config = deepcopy(self.hf_config)
+        hf_config.get_text_config().vocab_size = max(size, self.text_config.vocab_size)
+        return replace(self, hf_config=hf_config, grows=True)
+
     def check_token(self, token: int, where: str) -> None:
         """A tokenizer may know more tokens than the model does, which is harmless until one of them is used."""
         rows = getattr(self.text_config, "vocab_size", None)
         if rows is not None and token >= rows:
             raise UsageError(
                 f"{where} holds the token with id {token}, but the embedding of {self.name} has only {rows} rows. "
-                "Save the model after resize_token_embeddings(len(tokenizer)), or use the tokenizer that it came with."
+                "List the token in model.added_tokens, or use the tokenizer that the model came with."
             )
 
     def _stored_as(self, *endings: str) -> bool:
         return any(name.endswith(endings) for name in self.hf_config.architectures or ())
 
 
-def read_spec(name: str, key: str, head: Head = "lm", *, trust_remote_code: bool = False) -> ModelSpec:
-    """The model `name` as it is stored. Errors name `key`, the setting that it came from."""
-    base = base_of(name)
-    try:
-        hf_config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        remedy = "set model.trust_remote_code: true if you trust it" if "custom code" in cause else "check the name"
-        raise UsageError(f"{key}: cannot read the config of {base}; {remedy}. ({cause})") from error
-    spec = ModelSpec(name, hf_config, head, trust_remote_code=trust_remote_code, abilities=find_abilities(hf_config))
-    if base != name and spec.is_classifier:
-        raise UsageError(
-            f"{key}: {name} is an adapter for the classifier {base}. Merge the two with peft, and name the result."
-        )
-    if spec.has_value_head:
-        hf_config.num_labels = 1  # OpenRLHF leaves transformers' default of 2
-    return spec
-
-
-def check_layout(spec: ModelSpec, tp: int) -> None:
+def check_layout(spec: ModelSpec, tp: int, sequence: bool = False) -> None:
     """Refuse, by name, what we would otherwise compute wrongly."""
-    name, hf_config = spec.name, spec.text_config
+    name, hf_config, abilities = spec.name, spec.text_config, spec.abilities
     if getattr(spec.hf_config, "quantization_config", None):
         raise UsageError(f"{name} is quantized. Use its unquantized weights.")
     if hf_config.is_encoder_decoder or getattr(hf_config, "add_cross_attention", False):
         raise UsageError(f"{name} has an encoder or cross-attention. Use a causal language model.")
-    rope = (getattr(hf_config, "rope_parameters", None) or {}).get("rope_type")
-    if rope == "longrope":  # "dynamic" scaling starts only past the context, which is never reached
-        raise UsageError(
-            f"{name} uses longrope scaling, under which a token's log-prob depends on the longest sequence beside it. "
-            "Use a model with linear, llama3, yarn or dynamic scaling, or none."
-        )
-    if spec.head == "lm" and spec.abilities.fused_head is False:
+    if spec.head == "lm" and abilities.fused_head is False:
         raise unsupported_head(spec)
-    if tp > 1 and not spec.abilities.tensor_parallelism:
-        raise UsageError(
-            f"{name} is a {hf_config.model_type} model, which trains at parallel.tp=1 only. "
-            f"Tensor parallelism covers {', '.join(FAMILIES)}."
-        )
-    if tp > 1 and spec.heads[0] < tp:
-        raise UsageError(f"{name} has {spec.heads[0]} attention heads, so parallel.tp can be at most that.")
+    if tp > 1 and not abilities.tensor_parallelism:
+        why = _why(spec, "tensor_parallelism")
+        raise UsageError(f"{name} is a {hf_config.model_type} model, which trains at parallel.tp=1 only{why}.")
+    if tp > 1 and sequence and not abilities.sequence_parallelism:
+        raise UsageError(f"{name} needs parallel.sequence=false{_why(spec, 'sequence_parallelism')}.")
+    if tp > 1 and (heads := getattr(hf_config, "num_attention_heads", tp)) < tp:
+        raise UsageError(f"{name} has {heads} attention heads, so parallel.tp can be at most that.")
+    if spec.replay_routing and not abilities.routing_replay:
+        why = _why(spec, "routing_replay") or ", as it has no experts in transformers' common form"
+        raise UsageError(f"model.replay_routing does not work with {name}{why}. Remove it.")
+
+
+def _why(spec: ModelSpec, ability: str) -> str:
+    return f", as {spec.abilities.reasons[ability]}" if ability in spec.abilities.reasons else ""
 
 
 def unsupported_head(spec: ModelSpec) -> UsageError:
     return UsageError(
-        f"{spec.name} ({spec.hf_config.model_type}) transforms its logits in a way that the fused head "
-        "does not cover, so it cannot be trained here."
+        f"{spec.name} ({spec.hf_config.model_type}) cannot be trained here{_why(spec, 'fused_head')}. "
+        "Either it is not causal, or it transforms its logits in a way that the fused head does not cover."
     )
 
 

@@ -1,13 +1,16 @@
 """A network's first weights: from the model's files, or drawn from the seed."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
+from rlhf_trainer.models.architecture import decoder_of, empty_model, language_model_class
+from rlhf_trainer.models.conversion import Grown, by_model_key
 from rlhf_trainer.models.files import ADAPTER_CONFIG, Stored, base_of, find_file, stored_tensors
 from rlhf_trainer.models.lora import base_name, is_adapter
 from rlhf_trainer.models.network import Network, describe_vocabulary
@@ -28,27 +31,32 @@ class InitialWeights:
     """
 
     def __init__(self, network: Network, note: Callable[[str], None] = lambda text: None) -> None:
-        self._spec, self._note = network.spec, note
-        self._prefix = network.body.base_model_prefix
+        self._spec, self._note, self._paths = network.spec, note, dict(network.paths)
         names = {parameter: name for name, parameter in network.named_parameters()}
-        tied = names[network.head.weight] != _HEAD or (self._spec.family and self._spec.hf_config.tie_word_embeddings)
-        self._tied_embedding = names[network.body.get_input_embeddings().weight] if tied else None
+        self._embedding, self._tied = names[network.body.get_input_embeddings().weight], network.tied
         shards = network.shards | network.stored_buffers() | {_HEAD: network.shards[names[network.head.weight]]}
         self._shapes = {base_name(name): shard.shape for name, shard in shards.items() if not is_adapter(name)}
+        self._keys = {name: network.key(name) for name in self._shapes}
 
     def __call__(self, name: str, shard: Shard) -> Tensor:
         spec, name = self._spec, base_name(name)
-        if (name == _HEAD and spec.head == "score" and self._head_is_new()) or ".lora_B." in name:
+        if (name == _HEAD and spec.head == "score" and self._head_is_new()) or ".lora_B" in name:
             return torch.zeros(shard.local_shape)
         if is_adapter(name) or spec.random_init:
             return shard.cut(self._draw(name, shard.shape))
         return shard.cut(self._sources[name])
 
+    def untouched(self, key: str, shard: Shard) -> Tensor:
+        """A part of the model that the network leaves out, such as a vision tower, by transformers' name for it."""
+        if self._spec.random_init:
+            return shard.cut(self._draw(key, shard.shape))
+        return shard.cut(self._source([key], shard.shape))
+
     def contradict_tie(self) -> bool:
         """Whether the config ties the head to the embedding, and the files hold other values for it."""
-        if not self._tied_embedding or self._spec.head == "score" or self._spec.random_init:
+        if not self._tied or self._spec.head == "score" or self._spec.random_init:
             return False
-        embedding, head = self._sources[self._tied_embedding], self._sources[_HEAD]
+        embedding, head = self._sources[self._embedding], self._sources[_HEAD]
         rows = head.shape[0]
         blocks = (slice(start, min(start + _COMPARED_ROWS, rows)) for start in range(0, rows, _COMPARED_ROWS))
         return embedding is not head and any(not embedding[b].float().equal(head[b].float()) for b in blocks)
@@ -60,7 +68,7 @@ class InitialWeights:
     def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(self._spec.seed, "init", name))
         if is_adapter(name):  # peft's distribution
-            return torch.empty(shape).uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
+            return torch.empty(shape).uniform_(-1, 1, generator=generator) / shape[-1] ** 0.5
         if len(shape) < 2:
             return torch.full(shape, float(name.endswith("weight")))
         spread = getattr(self._spec.text_config, "initializer_range", 0.02)
@@ -69,48 +77,57 @@ class InitialWeights:
     @cached_property
     def _sources(self) -> dict[str, Stored]:
         """By the network's names. A new score head has none."""
-        spec, (stored, unused) = self._spec, self._read()
-        sources: dict[str, Stored] = {}
-        for name, shape in self._shapes.items():
-            keys = self._stored_names(name)
-            key = next((key for key in keys if key in stored), None)
-            if key is None and name == _HEAD and spec.head == "score" and not spec.is_classifier:
-                continue
-            if key is None:
-                raise missing_tensor(spec.name, keys[0])
-            if tuple(stored[key].shape) != shape:
-                raise wrong_shape(spec.name, key, stored[key].shape, shape)
-            sources[name] = stored[key]
-            unused.discard(key)
-        lm_heads = tuple(f"{head}." for head in _lm_heads(spec))  # a score head takes their place
-        report_unused(spec, self._prefix, [key for key in unused if not key.startswith(lm_heads)], self._note)
+        spec, (stored, unused) = self._spec, self._files
+        sources = {
+            name: self._source(self._stored_keys(name), shape, spec.grows and self._holds_vocabulary(name))
+            for name, shape in self._shapes.items()
+            if name != _HEAD or spec.head == "lm" or spec.is_classifier or stored.keys() & self._stored_keys(name)
+        }
+        used = self._stored_keys(_HEAD) if spec.head == "score" else []
+        # A score head takes the place of an LM head.
+        left = [key for key in unused if key not in used and not key.startswith(f"{self._paths['head']}.")]
+        report_unused(spec, left, self._note)
         return sources
 
-    def _stored_names(self, name: str) -> list[str]:
-        """Of two tied tensors the files may hold either one, so each falls back on the other."""
-        spec, (part, _, path) = self._spec, name.partition(".")
-        if part == "body":
-            twins = [f"{head}.weight" for head in _lm_heads(spec)] if name == self._tied_embedding else []
-            return [f"{self._prefix}.{path}", path, *twins]
-        if spec.head == "score":
-            return [f"{head}.{path}" for head in _score_heads(spec)]
-        twins = self._stored_names(self._tied_embedding) if name == _HEAD and self._tied_embedding else []
-        return [*(f"{head}.{path}" for head in _lm_heads(spec)), *twins]
+    def _holds_vocabulary(self, name: str) -> bool:
+        return name == self._embedding or (name.startswith("head.") and self._spec.head == "lm")
 
-    def _read(self) -> tuple[dict[str, Stored], set[str]]:
-        """The stored tensors, and the names in the files that nothing has a use for yet."""
+    def _source(self, keys: list[str], shape: tuple[int, ...], grows: bool = False) -> Stored:
+        stored = self._files[0]
+        if (key := next((key for key in keys if key in stored), None)) is None:
+            raise missing_tensor(self._spec.name, keys[0])
+        found = tuple(stored[key].shape)
+        if grows and found[0] < shape[0] and found[1:] == shape[1:]:
+            return Grown(stored[key], shape)
+        if found != shape:
+            raise wrong_shape(self._spec.name, key, found, shape)
+        return stored[key]
+
+    def _stored_keys(self, name: str) -> list[str]:
+        """Of two tied tensors the files may hold either one, so each falls back on the other."""
+        if name == _HEAD and self._spec.head == "score":
+            return [f"{head}.weight" for head in _score_heads(self._spec)]
+        twins = {self._embedding: f"{self._paths['head']}.weight", _HEAD: self._keys[self._embedding]}
+        return [self._keys[name], *([twins[name]] if self._tied and name in twins else [])]
+
+    @cached_property
+    def _files(self) -> tuple[dict[str, Stored], set[str]]:
+        """The stored tensors by transformers' names, and those of them for which the language model has no place."""
         spec = self._spec
         unchecked = spec.head == "lm" and spec.abilities.fused_head is None  # the check runs the whole model
         by_layer = spec.abilities.loading_by_layer and not unchecked and base_of(spec.name) == spec.name
         if not (by_layer and (stored := stored_tensors(spec.name))):
             return _read_whole(spec)
+        model = empty_model(spec.hf_config, spec.trust_remote_code)
+        found, unused = by_model_key(model, stored)
+        others = {key for key in unused if key.partition(".")[0] not in _score_heads(spec)}
+        if others and any(found.keys().isdisjoint(self._stored_keys(name)) for name in self._shapes if name != _HEAD):
+            return _read_whole(spec)  # the model's own code may know them under other names
         if find_file(spec.name, ADAPTER_CONFIG, download=False):
             self._note(f"{spec.name} holds a whole model, so the adapter beside it is not applied.")
-        return stored, set(stored)
-
-
-def _lm_heads(spec: ModelSpec) -> tuple[str, ...]:
-    return spec.family.head_names if spec.family else ("lm_head",)
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        unexpected = {key for key in unused if not any(re.search(pattern, key) for pattern in ignored)}
+        return found | {key: stored[key] for key in unused - others}, unexpected
 
 
 def _score_heads(spec: ModelSpec) -> tuple[str, ...]:
@@ -121,17 +138,16 @@ def _score_heads(spec: ModelSpec) -> tuple[str, ...]:
 
 def _read_whole(spec: ModelSpec) -> tuple[dict[str, Stored], set[str]]:
     stock = spec.is_classifier and not spec.has_value_head
-    kind = AutoModelForSequenceClassification if stock else AutoModelForCausalLM
+    kind = AutoModelForSequenceClassification if stock else language_model_class(spec.hf_config)
     model, missing, unused = load_pretrained(kind, spec, dtype=torch.float32)
-    stored = dict(model.base_model.state_dict())
+    stored = {key: tensor for key, tensor in model.state_dict().items() if key not in missing}
     if spec.head == "score":
         heads = {key: t for key, t in stored_tensors(spec.name).items() if key.partition(".")[0] in _score_heads(spec)}
         return stored | heads, unused | heads.keys()
     if missing:
         raise missing_tensor(spec.name, min(missing))
     _check_head(model, spec)
-    head = model.get_output_embeddings().state_dict()
-    return stored | {f"lm_head.{leaf}": tensor for leaf, tensor in head.items()}, unused
+    return stored, unused
 
 
 @torch.no_grad()
@@ -139,7 +155,7 @@ def _check_head(model: Any, spec: ModelSpec) -> None:
     """The fused head must give the model's own logits, whatever its code does between the two."""
     ids, head = torch.arange(1, 5)[None], model.get_output_embeddings()
     vocab = describe_vocabulary(spec, len(head.weight), Axis())
-    ours = vocab.logits_(head(model.base_model(input_ids=ids).last_hidden_state), 1.0)
+    ours = vocab.logits_(head(decoder_of(model)(input_ids=ids).last_hidden_state), 1.0)
     theirs = model(input_ids=ids).logits
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
         raise unsupported_head(spec)

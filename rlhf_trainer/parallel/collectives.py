@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rlhf_trainer.parallel.mesh import Axis
@@ -51,10 +50,7 @@ def _join(x: Tensor, axis: Axis) -> Tensor:
 
 
 def _sum_and_split(x: Tensor, axis: Axis) -> Tensor:
-    parts = [part.contiguous() for part in x.chunk(axis.size, dim=1)]
-    mine = torch.empty_like(parts[0])
-    dist.reduce_scatter(mine, parts, group=axis.group)
-    return mine
+    return axis.sum_own([part.contiguous() for part in x.chunk(axis.size, dim=1)])
 
 
 def _sum_among_copies(x: Tensor, axis: Axis, index: int, count: int) -> Tensor:

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -36,6 +36,12 @@ class Axis:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor
+
+    def sum_own(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each rank gives a part for every rank, and gets the sum of those that are for it."""
+        own = torch.empty_like(parts[0])
+        dist.reduce_scatter(own, list(parts), group=self.group)
+        return own
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked along a new first dimension."""

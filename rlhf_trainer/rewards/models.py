@@ -97,7 +97,7 @@ def _flatten(turns: str | list[Message]) -> str:
 
 
 def _read_spec(name: str, key: str, trust_remote_code: bool) -> "ModelSpec":
-    from rlhf_trainer.models.spec import read_spec
+    from rlhf_trainer.models.reading import read_spec
 
     spec = read_spec(name, f"{key}.model", "score", trust_remote_code=trust_remote_code)
     kinds = spec.hf_config.architectures or []

@@ -155,6 +155,10 @@ class Episodes:
         sample.action_mask += [True] * len(completion.ids)
         sample.sampler_logprobs += completion.logprobs
         sample.finish_reason = completion.finish_reason
+        if completion.routes is not None:
+            if sample.routes is not None:  # earlier tokens keep the experts under which their turn was drawn
+                completion.routes[: len(sample.routes)] = sample.routes
+            sample.routes = completion.routes
 
     def _add_reply(self, episode: _Episode, reply: Reply) -> bool:
         """Whether the episode goes on. If not, the observation is left out, so that it ends on an action."""

@@ -31,7 +31,11 @@ def gather_rollout(
     )
     logprobs = _flat(placement.gather_rows([sample.sampler_logprobs for sample in own], np.float32), np.float32)
     info = [SampleInfo(rows[index // each], *ending) for index, ending in enumerate(endings)]
-    return Rollout(samples, logprobs, version, info, dict(zip(placement.own, own, strict=True)))
+    held, routes = dict(zip(placement.own, own, strict=True)), {}
+    for index, sample in held.items():
+        if sample.routes is not None:
+            routes[index], sample.routes = sample.routes, None  # or they would be sent to every reward worker
+    return Rollout(samples, logprobs, version, info, held, routes)
 
 
 def gather_scores(own: Sequence[Trajectory], placement: Placement, metrics: Metrics) -> Scores:
@@ -52,6 +56,7 @@ def join_rollouts(parts: Sequence[tuple[Rollout, Scores, Sequence[int]]], metric
         min(rollout.version for rollout, _, _ in parts),
         [rollout.info[index] for rollout, _, index in picks],
         {place: rollout.own[index] for place, (rollout, _, index) in enumerate(picks) if index in rollout.own},
+        {place: rollout.routes[index] for place, (rollout, _, index) in enumerate(picks) if index in rollout.routes},
     )
     per_token = None
     if any(scores.per_token is not None for _, scores, _ in parts):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from rlhf_trainer.data.prepared import Prepared
@@ -26,6 +27,7 @@ class Rollout:
     version: int  # of the weights that drew it: the number of steps that they had taken
     info: Sequence[SampleInfo]
     own: Mapping[int, Trajectory] = field(default_factory=dict)  # by their index in `samples`
+    routes: Mapping[int, np.ndarray] = field(default_factory=dict)  # of the same, where the sampler chose experts
 
     def examples(self) -> list[Trajectory]:
         """The first sample of each of this rank's groups, without its tokens."""

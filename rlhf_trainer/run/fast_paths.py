@@ -11,6 +11,7 @@ from rlhf_trainer.config import Config
 from rlhf_trainer.errors import RunError, UsageError
 from rlhf_trainer.kernels.paths import FastPaths
 from rlhf_trainer.learner.settings import compute_dtype
+from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.spec import check_layout
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.run import probes
@@ -42,12 +43,17 @@ def gpu_probes(mesh: Mesh, config: Config) -> dict[str, Probe]:
         chosen["flash_attention"] = lambda _: probes.flash_attention(actor.head_dim, device, dtype)
     if not config.offline:
         chosen["sampling_kernel"] = lambda _: probes.sampling_kernel(device)
-    if not config.offline and actor.abilities.batched_decoding:
+    if not config.offline and actor.abilities.batched_decoding and not actor.is_recurrent:
         chosen["paged_cache"] = partial(probes.generation, actor, device, dtype)
         # A graph would have to hold the layers' collectives, and those fail by hanging, with no way back.
-        if mesh.tp.size == 1:
+        if mesh.tp.size == 1 and (not Network(actor).experts or _groups_on_device(device, dtype)):
             chosen["cuda_graphs"] = chosen["paged_cache"]
     return chosen
+
+
+def _groups_on_device(device: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere torch's grouped product reads its offsets on the host, which breaks a capture."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def choose_paths(mesh: Mesh, candidates: Mapping[str, Probe]) -> tuple[FastPaths, list[str]]:

@@ -5,19 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf_trainer.config import Config
+from rlhf_trainer.config.schema import ModelConfig
 from rlhf_trainer.data.batches import Batches, HeldOut
 from rlhf_trainer.data.examples import load_examples, load_ptx
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.data.prompts import load_prompts
 from rlhf_trainer.data.stops import stop_token_ids, turn_end_ids
-from rlhf_trainer.data.tokenizer import Tokenizer, load_tokenizer
+from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.models.files import base_of, tokenizer_of
+from rlhf_trainer.models.files import base_of
 from rlhf_trainer.models.spec import ModelSpec, ModelSpecs, check_layout
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rewards import LabelCheck, Rewards
 from rlhf_trainer.rollout.episodes import Episodes
-from rlhf_trainer.run.specs import read_run_spec, read_specs
+from rlhf_trainer.run.specs import read_run_spec, read_specs, read_tokenizer
 from rlhf_trainer.steps.base import Datasets
 from rlhf_trainer.types import derive_seed
 from rlhf_trainer.usercode import load_object
@@ -26,7 +27,7 @@ from rlhf_trainer.usercode import load_object
 def _for_evaluation(specs: ModelSpecs, name: str, config: Config) -> ModelSpecs:
     """The model `name`, frozen, in the actor's place."""
     actor = read_run_spec(name, "--model", config, specs.actor.head)
-    check_layout(actor, config.parallel.tp)
+    check_layout(actor, config.parallel.tp, config.parallel.sequence)
     reference = specs.reference or (replace(specs.actor, lora=None) if config.needs_reference else None)
     return ModelSpecs(replace(actor, trained=False), None, reference, None)
 
@@ -43,15 +44,13 @@ class Inputs:
     ) -> None:
         self._config = config
         model, data = config.model, config.data
-        self.tokenizer = load_tokenizer(
-            tokenizer_of(model.name), chat_template=model.chat_template, trust_remote_code=model.trust_remote_code
-        )
+        self.tokenizer = read_tokenizer(model)
         self.specs = read_specs(config)
         actor = self.specs.actor
         if evaluated is not None:
             self.specs = _for_evaluation(self.specs, evaluated, config)
         for spec in self.specs.all():
-            _check_vocabulary(spec, actor, self.tokenizer)
+            _check_vocabulary(spec, actor, self.tokenizer, model)
         self.estimator = _user_function(config.advantage.estimator, "advantage.estimator")
         self.policy_loss = _user_function(config.loss.policy, "loss.policy")
         self.stop_ids = stop_token_ids(base_of(model.name), self.tokenizer)
@@ -150,11 +149,11 @@ def _user_function(name: str, key: str) -> Callable[..., Any] | None:
     return load_object(name, key) if ":" in name else None
 
 
-def _check_vocabulary(spec: ModelSpec, actor: ModelSpec, tokenizer: Tokenizer) -> None:
+def _check_vocabulary(spec: ModelSpec, actor: ModelSpec, tokenizer: Tokenizer, model: ModelConfig) -> None:
     """Every model reads the actor's token ids. It may know more tokens, such as a reward model's pad token."""
     if spec.name == actor.name:
         return
-    theirs = load_tokenizer(tokenizer_of(spec.name), trust_remote_code=spec.trust_remote_code).get_vocab()
+    theirs = read_tokenizer(model, spec.name).get_vocab()
     differing = sum(theirs.get(token) != id for token, id in tokenizer.get_vocab().items())
     sizes = spec.text_config.vocab_size, actor.text_config.vocab_size
     if differing or sizes[0] < sizes[1]:

@@ -1,6 +1,5 @@
 """Each fast path against the portable one, on a small input and one device."""
 
-from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -14,7 +13,9 @@ from rlhf_trainer.kernels.paths import FastPaths
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
 from rlhf_trainer.models.attention import PackedAttention
+from rlhf_trainer.models.experts import grouped_product
 from rlhf_trainer.models.flash import FlashAttention, suits_flash
+from rlhf_trainer.models.miniature import shrink
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.packing import Segment
 from rlhf_trainer.parallel import vocab
@@ -56,6 +57,8 @@ def few_rows_kernel() -> None:
     values = _noise(torch.device("cpu"), 72, 50)
     x, weight, bias = values[:21], values[21:-1], values[-1]  # neither fills its last block
     _compare("products", few_rows.linear(weight, bias)(x), x @ weight.T + bias, 1e-4)
+    experts = (x, weight[:49].view(7, 7, 50), torch.tensor([0, 1, 1, 19, 20, 21, 21], dtype=torch.int32))
+    _compare("grouped products", few_rows.grouped(grouped_product, *experts), grouped_product(*experts), 1e-4)
 
 
 def flash_attention(head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -92,25 +95,11 @@ def generation(actor: ModelSpec, device: torch.device, dtype: torch.dtype, fast:
 
 def _miniature(actor: ModelSpec) -> ModelSpec:
     """The actor's architecture and shape of head, with weights under which attention decides the logits."""
-    config, (heads, kv_heads) = deepcopy(actor.hf_config), actor.heads
-    few = min(kv_heads, 2)
-    hidden = heads // kv_heads * few * actor.head_dim
-    settings = {
-        "num_hidden_layers": 2,
-        "num_attention_heads": hidden // actor.head_dim,
-        "num_key_value_heads": few,
-        "hidden_size": hidden,
-        "intermediate_size": 64,
-        "vocab_size": 256,
-        "max_position_embeddings": 128,
-        "sliding_window": 20,
-        "layer_types": (getattr(config, "layer_types", None) or [])[:1] * 2,
-        "initializer_range": hidden**-0.5,
-    }
-    for name, value in settings.items():
-        if getattr(config, name, None):
-            setattr(config, name, value)
-    config.pad_token_id = config.bos_token_id = config.eos_token_id = None
+    config = shrink(actor.hf_config, actor.trust_remote_code, real_heads=True)
+    text = config.get_text_config()
+    text.initializer_range = text.hidden_size**-0.5
+    if vars(text).get("sliding_window"):
+        text.sliding_window = 20  # longer than a page
     return replace(actor, hf_config=config, lora=None, random_init=True, seed=0)
 
 

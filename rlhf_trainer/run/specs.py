@@ -4,17 +4,40 @@ from dataclasses import replace
 
 from rlhf_trainer.checkpoint.fingerprints import ModelFingerprint, fingerprint_models
 from rlhf_trainer.config import Config
+from rlhf_trainer.config.schema import ModelConfig
+from rlhf_trainer.data.tokenizer import Tokenizer, add_tokens, load_tokenizer
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.learner.footprint import MemorySettings
+from rlhf_trainer.models.architecture import is_wrapper
+from rlhf_trainer.models.files import tokenizer_of
 from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network
-from rlhf_trainer.models.spec import Head, ModelSpec, ModelSpecs, check_layout, read_spec
+from rlhf_trainer.models.reading import read_spec
+from rlhf_trainer.models.spec import Head, ModelSpec, ModelSpecs, check_layout
+
+
+def read_tokenizer(model: ModelConfig, name: str | None = None) -> Tokenizer:
+    """That of the run's model, or of the model `name`, with the run's changes."""
+    tokenizer = load_tokenizer(
+        tokenizer_of(name or model.name), chat_template=model.chat_template, trust_remote_code=model.trust_remote_code
+    )
+    add_tokens(tokenizer, model.added_tokens, model.eos_token)
+    return tokenizer
 
 
 def read_run_spec(name: str, key: str, config: Config, head: Head = "lm") -> ModelSpec:
     """The spec of the model that the config key `key` names, without adapters."""
     spec = read_spec(name, key, head, trust_remote_code=config.model.trust_remote_code)
-    return replace(spec, random_init=config.model.random_init and name == config.model.name, seed=config.seed)
+    if config.model.added_tokens:
+        spec = spec.with_vocabulary(len(read_tokenizer(config.model)))
+    limits = [config.data.max_tokens] if config.offline or config.data.ptx else []
+    limits += [] if config.offline else [config.data.max_prompt_tokens + config.rollout.max_new_tokens]
+    return replace(
+        spec,
+        long_rope=spec.short_context is not None and max(limits) > spec.short_context,
+        random_init=config.model.random_init and name == config.model.name,
+        seed=config.seed,
+    )
 
 
 def read_specs(config: Config) -> ModelSpecs:
@@ -25,13 +48,18 @@ def read_specs(config: Config) -> ModelSpecs:
     lora = config.model.lora
     actor = read_run_spec(config.model.name, "model.name", config, "score" if config.algorithm == "reward" else "lm")
     specs = ModelSpecs(
-        replace(actor, lora=Lora(lora.rank, lora.alpha, lora.targets) if lora else None),
+        replace(
+            actor,
+            lora=Lora(lora.rank, lora.alpha, lora.targets) if lora else None,
+            frozen=tuple(config.model.freeze),
+            replay_routing=config.model.replay_routing,
+        ),
         critic=read(config.needs_critic, "critic", "score"),
         reference=read(config.needs_reference and not (lora and config.reference.name is None), "reference"),
         teacher=read(config.needs_teacher, "teacher"),
     )
     for spec in specs.all():
-        check_layout(spec, config.parallel.tp)
+        check_layout(spec, config.parallel.tp, config.parallel.sequence)
         if spec.is_classifier and spec.head == "lm":
             raise UsageError(f"{spec.name} is a classifier or reward model, where a language model is needed.")
         if spec.is_classifier and spec.hf_config.num_labels != 1:
@@ -52,7 +80,7 @@ def fingerprint_specs(config: Config, specs: ModelSpecs) -> dict[str, ModelFinge
 
 
 def _is_all_trained(spec: ModelSpec) -> bool:
-    return spec.lora is None and (spec.family is not None or not Network(spec).stored_buffers())
+    return not (spec.lora or spec.frozen or is_wrapper(spec.hf_config) or Network(spec).stored_buffers())
 
 
 def memory_settings(config: Config) -> MemorySettings:

@@ -9,12 +9,14 @@ from typing import Any
 from rlhf_trainer.checkpoint.checkpoints import Checkpoint, Checkpoints
 from rlhf_trainer.checkpoint.fingerprints import Fingerprints, fingerprint_tokenizer
 from rlhf_trainer.checkpoint.lock import lock_output_dir
+from rlhf_trainer.checkpoint.shard_files import ShardReader
 from rlhf_trainer.config import Config
 from rlhf_trainer.config.loader import to_config
 from rlhf_trainer.config.rules import check_rules
 from rlhf_trainer.config.schema import ParallelConfig
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.learner.memory import choose_budgets
+from rlhf_trainer.models.spec import ModelSpecs
 from rlhf_trainer.parallel.mesh import Mesh, launched_processes, open_mesh
 from rlhf_trainer.run import saving
 from rlhf_trainer.run.blank_rows import blank_row_notes
@@ -68,6 +70,7 @@ def train(
             if checkpoint:
                 saving.check_resumable(checkpoint, total, fingerprint, config.checkpoint.allow_changes)
                 saving.check_fingerprints(checkpoint, others, config.checkpoint.allow_changes, notes.append)
+                inputs.specs = _with_saved_adapters(inputs.specs, checkpoint)
                 notes.append(f"Resuming from {checkpoint.path}.")
             config = _pin_decay(config, total, checkpoint)
             if (decay_steps := config.optimizer.decay_steps or total) < total:
@@ -127,6 +130,14 @@ def load_run(
     models = load_models(inputs.specs, config, execution)
     notes += blank_row_notes(models.actor.network, inputs)
     return Run(config, mesh, supervisor, inputs, models, budgets, notes)
+
+
+def _with_saved_adapters(specs: ModelSpecs, checkpoint: Checkpoint) -> ModelSpecs:
+    """A run that began without adapters on its experts goes on without them."""
+    if (lora := specs.actor.lora) is None:
+        return specs
+    experts = ShardReader(checkpoint.path / "actor", checkpoint.format_version).has_expert_adapters
+    return replace(specs, actor=replace(specs.actor, lora=replace(lora, experts=experts)))
 
 
 def _pin_decay(config: Config, total_steps: int, checkpoint: Checkpoint | None) -> Config:

@@ -49,6 +49,7 @@ class Orchestrator:
         rollout, wait_for_scores = self.rollouts.collect(progress)
         samples, columns = rollout.samples, partial(self._columns, rollout)
         check.rollout("gen", rollout)
+        models.actor.routing.follow(samples, rollout.routes)
         old = self._old_logprobs(rollout, step)
         batch = Experience(
             samples,

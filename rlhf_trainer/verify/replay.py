@@ -36,7 +36,7 @@ class _Replay:
     def collect(self, progress: Progress) -> PendingRollout:
         rollout, wait_for_scores = self._source.collect(progress)
         with self._stage("reward"):
-            self.drawn = given = replace(rollout, own={}), replace(wait_for_scores(), metrics={})
+            self.drawn = given = replace(rollout, own={}, routes={}), replace(wait_for_scores(), metrics={})
         if self._baseline:
             replayed = self._baseline[progress.step - 1]
             assert replayed.drawn is not None

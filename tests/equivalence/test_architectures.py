@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.models import ARCHITECTURES, OTHER_ARCHITECTURE
+from rlhf_trainer.models.reading import read_spec
+from tests.support import plain
+from tests.support.models import ARCHITECTURES, DENSE, HYBRIDS, MIXTURES, OTHER_ARCHITECTURE, WRAPPERS, longrope
 from tests.support.runs import FULL_PPO, assert_matches_plain
 
 THREE_STEPS = FULL_PPO | {"steps": 3, "update.ppo_epochs": 1}
@@ -52,7 +54,51 @@ def test_variants_are_honoured(lab, arch, options):
     assert_matches_plain(run)
 
 
-def test_a_model_outside_the_family_table_with_soft_capping(lab):
+def test_a_model_that_is_padded(lab):
     settings = THREE_STEPS | {"model.name": lab.model(OTHER_ARCHITECTURE)}
     assert_matches_plain(lab.run(settings))
     lab.compare_layout(settings, dp=2, memory={"update.microbatch_tokens": 40})
+
+
+@pytest.mark.parametrize("arch", [*DENSE, *MIXTURES, *HYBRIDS, *WRAPPERS])
+def test_todays_models_train_as_in_transformers_whole_or_sharded(lab, arch):
+    """PPO with a critic and shared prompts, in one process and with tensor and sequence parallelism."""
+    settings = FULL_PPO | {"model.name": lab.model(arch), "update.ppo_epochs": 1}
+    settings |= {
+        "rollout.prompts_per_step": 3,
+        "rollout.samples_per_prompt": 2,
+        "optimizer.lr": 0.02,
+        "critic.lr": 0.05,
+    }
+    assert not read_spec(lab.model(arch), "model.name").abilities.reasons
+    sharded = lab.compare_layout(settings, tp=2, sequence=True)
+    assert_matches_plain(sharded)
+    assert_matches_plain(lab.run(settings))
+    final = sharded.folder / "final"
+    assert not any(plain.language_model_class(final).from_pretrained(final, output_loading_info=True)[1].values())
+
+
+def test_longrope_keeps_its_short_frequencies_in_a_run_that_fits_them(lab):
+    settings = {"model.name": lab.model("phi3", **longrope(64)), "data.max_prompt_tokens": 54, "steps": 1}
+    assert_matches_plain(lab.run(settings))
+
+
+@pytest.mark.parametrize(
+    ("arch", "layout"),
+    [
+        ("olmo3", {"tp": 3}),  # a norm over all heads, whose one KV head is copied
+        ("gpt_oss", {"dp": 2, "tp": 2}),
+        ("qwen3_next", {"dp": 2, "backend": "deepspeed", "zero_stage": 3}),
+        ("deepseek_v3", {"tp": 2, "backend": "deepspeed", "zero_stage": 2}),
+    ],
+)
+def test_todays_models_on_other_layouts(lab, arch, layout):
+    settings = {
+        "model.name": lab.model(arch),
+        "algorithm": "grpo",
+        "rollout.samples_per_prompt": 2,
+        "optimizer.lr": 0.02,
+    }
+    lab.compare_layout(
+        settings, memory={"model.activation_checkpointing": True, "update.microbatch_tokens": 40}, **layout
+    )

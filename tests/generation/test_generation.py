@@ -1,16 +1,19 @@
 """The rollout engine against plain transformers, however its requests are batched."""
 
+from functools import partialmethod
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from rlhf_trainer import Config
 from rlhf_trainer.generation.engine import Engine
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.generation.scheduler import Stops
 from rlhf_trainer.kernels.paths import PORTABLE, FastPaths
+from rlhf_trainer.models.cache import Lockstep
 from rlhf_trainer.parallel.mesh import Mesh, open_mesh
 from rlhf_trainer.types import Request
+from tests.support import plain
 from tests.support.learners import load_scorer
 from tests.support.models import ARCHITECTURES, OTHER_ARCHITECTURE, tiny_tokenizer
 
@@ -38,9 +41,11 @@ def assert_same(completions, expected):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("arch", [*ARCHITECTURES, OTHER_ARCHITECTURE])
+@pytest.mark.parametrize(
+    "arch", [*ARCHITECTURES, "gemma2", "gpt_oss", "deepseek_v3", "qwen3_next", OTHER_ARCHITECTURE, "mamba"]
+)
 def test_log_probs_are_plain_ones_and_a_small_cache_changes_nothing(tiny_model, arch):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model(arch), attn_implementation="eager")
+    model = plain.language_model(tiny_model(arch))
     completions = generate(tiny_model(arch))
     for request, completion in zip(REQUESTS, completions, strict=True):
         logits = model(torch.tensor([request.prompt_ids + completion.ids])).logits[0, len(request.prompt_ids) - 1 : -1]
@@ -59,7 +64,9 @@ def _generate_with_the_kernel(folder, tp):
         return generate(folder, mesh=mesh, fast=FastPaths(few_rows=True))
 
 
-@pytest.mark.parametrize(("arch", "tp"), [("llama", 1), ("qwen2", 2), ("gpt2", 2), (OTHER_ARCHITECTURE, 1)])
+@pytest.mark.parametrize(
+    ("arch", "tp"), [("llama", 1), ("qwen2", 2), ("gpt2", 2), ("qwen3_moe", 2), (OTHER_ARCHITECTURE, 1)]
+)
 def test_the_few_rows_kernel_gives_the_same(ranks, tiny_model, arch, tp):
     assert_same(ranks.run(tp, _generate_with_the_kernel, tiny_model(arch), tp)[-1], generate(tiny_model(arch)))
 
@@ -71,3 +78,16 @@ def test_a_stop_string_ends_a_response_with_the_token_that_completes_it(tiny_mod
     )
     stopped = generate(tiny_model(), strings=[bytes(free[which].ids[at : at + 2]).decode()])[which]
     assert (stopped.ids, stopped.finish_reason) == (free[which].ids[: at + 2], "stop")
+
+
+def test_a_model_on_its_own_attention_decodes_in_batches(tiny_model, monkeypatch):
+    feed, rows = Lockstep.feed, []
+    expected = generate(tiny_model(OTHER_ARCHITECTURE))
+    monkeypatch.setattr(Lockstep, "feed", lambda self, ids: rows.append(len(ids)) or feed(self, ids))
+    monkeypatch.setattr(
+        Lockstep,
+        "__init__",
+        partialmethod(lambda self, body, _, build: build(self, body, False), build=Lockstep.__init__),
+    )
+    assert_same(generate(tiny_model(OTHER_ARCHITECTURE)), expected)  # also without a cache
+    assert min(rows) >= 3 and max(rows) > 3  # a group, and groups with other prompts

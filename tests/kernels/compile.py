@@ -11,7 +11,7 @@ SHARED_MEMORY = 99 * 1024  # the least that a card since Ampere gives a block
 
 
 def build(kernel, floats, constants, warps):
-    special = {"labels": "*i64", "table": "*i64", "positions": "*i64", "scale": "fp32"}
+    special = {"labels": "*i64", "table": "*i64", "positions": "*i64", "scale": "fp32", "softcap": "fp32"}
     special |= dict.fromkeys(["rows", "width", "start", "table_stride", "window"], "i32")
     special |= {"keys": "*i32"} if kernel is sampling.candidates_kernel else {}
     special |= dict.fromkeys(constants, "constexpr")
@@ -30,4 +30,5 @@ if __name__ == "__main__":
     build(sampling.candidates_kernel, "*fp32", {"BLOCK": sampling.BLOCK}, 16)
     build(sampling.candidates_kernel, "*fp32", {"BLOCK": sampling.BLOCK, "keys": None, "floor": None, "rows": 1}, 16)
     build(decoding.attention_kernel, "*bf16", decoding.kernel_shape(16, 8, 128, 16, torch.bfloat16), 4)
-    build(decoding.attention_kernel, "*fp32", decoding.kernel_shape(5, 5, 8, 16, torch.float32) | {"window": 1}, 4)
+    plain = {"window": 1, "softcap": None, "sinks": None}
+    build(decoding.attention_kernel, "*fp32", decoding.kernel_shape(5, 5, 8, 16, torch.float32) | plain, 4)

@@ -11,7 +11,7 @@ from rlhf_trainer.generation import paged_runner, sampler
 from rlhf_trainer.kernels import decoding, head, sampling
 from rlhf_trainer.kernels.paths import FastPaths
 from rlhf_trainer.models import flash
-from rlhf_trainer.models.spec import read_spec
+from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Axis, Mesh, open_mesh
 from rlhf_trainer.run import fast_paths, probes
 from rlhf_trainer.run import start as run

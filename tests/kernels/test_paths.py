@@ -1,5 +1,6 @@
 """The fast paths inside the models, on the CPU: Triton interprets, and plain torch stands in for flash attention."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -58,16 +59,16 @@ def test_flash_attention_is_packed_attention(segments, window):
     assert_close(torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(theirs, inputs, upstream))
 
 
-@pytest.mark.parametrize("arch", ["mistral", "gpt_neox", "gemma2"])
+@pytest.mark.parametrize("arch", ["mistral", "gpt_neox", "gemma2", "gpt_oss", "qwen3_next"])
 def test_training_gets_the_same_statistics_and_gradient(tiny_model, arch):
     ours, theirs = (load(tiny_model(arch), Mesh(), fast=fast) for fast in (FAST, PORTABLE))
     assert ours.network.head.vocab.fast.head_kernels
-    assert (ours.network.packed_attention is flash.FlashAttention) == (arch != "gemma2")
+    assert ours.network.packed_attention is flash.FlashAttention
     assert_close(microbatch(ours), microbatch(theirs), rtol=1e-4, atol=1e-4)
     assert_close(gradient(ours), gradient(theirs), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "gpt_oss", "deepseek_v3", "qwen3_next"])
 def test_a_microbatch_reads_nothing_on_the_host(tiny_model, arch):
     actor = load(tiny_model(arch), Mesh())
     with NoHostReads():
@@ -76,12 +77,14 @@ def test_a_microbatch_reads_nothing_on_the_host(tiny_model, arch):
             bool(stats[0, 0] > 0)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "gemma2", "gpt_oss", "deepseek_v3"])
 def test_paged_generation_is_row_generation(tiny_model, arch):
-    folder = tiny_model(arch, num_hidden_layers=2 if arch == "mistral" else 1)  # the interpreter is slow
+    one_will_do = arch in ARCHITECTURES and arch != "mistral"
+    folder = tiny_model(arch, num_hidden_layers=1) if one_will_do else tiny_model(arch)  # the interpreter is slow
     ours, theirs = (generate(make_engine(load(folder, Mesh(), fast=fast))) for fast in (FAST, PORTABLE))
     assert_same(ours, theirs)
     assert [c.finish_reason for c in ours] == [c.finish_reason for c in theirs]
+    assert all(np.array_equal(one.routes, other.routes) for one, other in zip(ours, theirs, strict=True))
 
 
 def test_a_small_cache_keeps_its_budget_and_new_weights_are_used(tiny_model, monkeypatch):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf_trainer import UsageError
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
-from rlhf_trainer.models.spec import read_spec
+from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import Sample
@@ -97,12 +97,14 @@ def test_a_tensor_that_is_left_over_is_named(tiny_model, tmp_path, arch):
     assert note.endswith("are not used: v_head.summary.weight.")
 
 
-@pytest.mark.parametrize(
-    ("config", "named"), [({"num_hidden_layers": 1}, r"layers\.1\."), ({"attention_bias": False}, r"k_proj\.bias")]
-)
-def test_layers_that_hold_more_than_the_config_says_are_refused(tiny_model, tmp_path, config, named):
-    with pytest.raises(UsageError, match=f"{named}.*has no place"):
-        load(edited(tiny_model(), tmp_path / "model", **config))
+def test_layers_that_hold_more_than_the_config_says_are_refused(tiny_model, tmp_path):
+    with pytest.raises(UsageError, match=r"k_proj\.bias.*has no place"):
+        load(edited(tiny_model(), tmp_path / "model", attention_bias=False))
+
+
+def test_layers_that_the_config_cuts_off_are_named(tiny_model, tmp_path):
+    _, (note,) = load(edited(tiny_model(), tmp_path / "model", num_hidden_layers=1))
+    assert "not used: model.layers.1." in note
 
 
 def test_the_masks_of_old_checkpoints_are_no_cause_for_a_note(tiny_model, tmp_path):

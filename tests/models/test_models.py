@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf_trainer import Config, UsageError
 from rlhf_trainer.learner.classifier import Classifier
 from rlhf_trainer.models.network import Network
-from rlhf_trainer.models.spec import check_layout, read_spec
+from rlhf_trainer.models.reading import read_spec
+from rlhf_trainer.models.spec import check_layout
 from rlhf_trainer.models.weights import InitialWeights
 from rlhf_trainer.parallel.mesh import Axis, Mesh
 from rlhf_trainer.run.wiring import execution_for
@@ -67,7 +68,7 @@ def test_a_rank_holds_only_its_shard_and_ties_hold(tiny_model):
 @pytest.mark.parametrize(
     ("arch", "changes", "tp", "message"),
     [
-        ("gemma2", {}, 2, "gemma2 model, which trains at parallel.tp=1 only"),
+        ("bloom", {}, 2, "bloom model, which trains at parallel.tp=1 only"),
         ("mistral", {}, 5, "4 attention heads"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, 1, "is quantized"),
         ("gpt2", {"add_cross_attention": True}, 1, "cross-attention"),

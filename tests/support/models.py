@@ -1,8 +1,16 @@
 """Tiny random models, shaped to expose sharding mistakes: almost no size here is divisible by 2 or 3 ranks."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 SPECIAL_TOKENS = ["<bos>", "<eos>", "<pad>", "<system>", "<user>", "<assistant>", "<tool>"]
 BOS, EOS, PAD = 256, 257, 258
@@ -49,8 +57,89 @@ _CONFIGS = {
         final_logit_softcapping=2.0,
     ),
 }
-ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox"]  # those with tensor parallelism
-OTHER_ARCHITECTURE = "gemma2"
+_SMALL = _llama_like(36, 6, 3, tied=False, head_dim=8)
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA3 = _SMALL | _WINDOWS | {"tie_word_embeddings": True, "query_pre_attn_scalar": 6}
+_TOP_2 = {"num_experts_per_tok": 2}
+_SHARED_EXPERTS = _TOP_2 | {"n_routed_experts": 6, "n_shared_experts": 1, "moe_intermediate_size": 13}
+_SHARED_EXPERTS |= {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+_HYBRID = _SMALL | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+_HYBRID |= {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, "factor": 4.0}
+_LONGROPE |= {"short_factor": [1.0, 1.2, 1.4], "long_factor": [2.0, 3.0, 5.0]}
+
+
+def longrope(short_context):
+    limit = {"original_max_position_embeddings": short_context}
+    return limit | {"rope_parameters": _LONGROPE | limit}
+
+
+_CONFIGS |= {
+    "gemma3_text": _GEMMA3,
+    "phi3": _llama_like(48, 6, 3, tied=False, sliding_window=5, **longrope(2)),
+    "olmo2": _llama_like(48, 6, 3, tied=False),
+    "olmo3": _llama_like(40, 5, 1, tied=False, **_WINDOWS),
+    "granite": _llama_like(
+        48,
+        6,
+        3,
+        tied=True,
+        embedding_multiplier=2.0,
+        logits_scaling=1.5,
+        residual_multiplier=0.7,
+        attention_multiplier=0.5,
+    ),
+    "smollm3": _llama_like(48, 6, 3, tied=True, no_rope_layers=[1, 0]),
+    "glm4": _SMALL | {"attention_bias": True},
+    "ministral": _SMALL | _WINDOWS,
+    "qwen3_moe": _SMALL | _TOP_2 | {"num_experts": 5, "moe_intermediate_size": 13, "norm_topk_prob": True},
+    "granitemoe": _llama_like(
+        48, 6, 3, tied=True, num_local_experts=5, logits_scaling=1.5, attention_multiplier=0.5, **_TOP_2
+    ),
+    "mixtral": _SMALL | _TOP_2 | {"num_local_experts": 5, "hidden_size": 32, "intermediate_size": 16},
+    "gpt_oss": _SMALL | _WINDOWS | _TOP_2 | {"num_local_experts": 5, "swiglu_limit": 1.0},
+    "glm4_moe": _SMALL | _SHARED_EXPERTS | {"use_qk_norm": True},
+    "deepseek_v3": _llama_like(
+        36,
+        5,
+        5,
+        tied=False,
+        q_lora_rank=11,
+        kv_lora_rank=7,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=6,
+        v_head_dim=5,
+        **_SHARED_EXPERTS,
+    ),
+    "qwen3_next": _HYBRID
+    | _TOP_2
+    | {"num_experts": 5, "moe_intermediate_size": 13, "shared_expert_intermediate_size": 9},
+    "qwen3_5_text": _HYBRID,
+    "bloom": {"hidden_size": 40, "n_head": 5},
+    "mamba": {"hidden_size": 16, "state_size": 4},
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWER |= {"image_size": 8, "patch_size": 4}
+_WRAPPERS = {  # the language model, the vision tower, and the rest
+    "gemma3": ("gemma3_text", _TOWER, {"mm_tokens_per_image": 4}),
+    "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 8}, {"tie_word_embeddings": False}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 36},
+        {},
+    ),
+}
+DENSE = ["gemma2", "gemma3_text", "phi3", "olmo2", "olmo3", "granite", "smollm3", "glm4", "ministral"]
+MIXTURES = ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss", "glm4_moe", "deepseek_v3"]
+HYBRIDS = ["qwen3_next", "qwen3_5_text"]
+WRAPPERS = list(_WRAPPERS)
+ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox"]  # the plainest ones
+OTHER_ARCHITECTURE = "bloom"  # it runs on transformers' own attention
 
 
 def tiny_tokenizer():
@@ -98,8 +187,14 @@ def save_tiny_model(folder, arch="llama", *, seed=0, head="lm", stop_tokens=0, *
     if head == "score" and "id2label" not in config:
         shared["num_labels"] = 1
     kind = {"lm": AutoModelForCausalLM, "score": AutoModelForSequenceClassification}[head]
+    settings = shared | _CONFIGS.get(arch, {}) | config
+    if arch in _WRAPPERS:
+        text, tower, rest = _WRAPPERS[arch]
+        settings = rest | {"text_config": _CONFIGS[text] | settings | {"model_type": text}, "vision_config": tower}
+        kind = AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]):
-        model = kind.from_config(AutoConfig.for_model(arch, **(shared | _CONFIGS.get(arch, {}) | config)))
+        torch.manual_seed(seed)
+        model = kind.from_config(AutoConfig.for_model(arch, **deepcopy(settings)))
     _randomize(model, seed)
     if stop_tokens:
         model.generation_config.eos_token_id = [EOS, *range(128, 128 + stop_tokens)]
@@ -116,7 +211,10 @@ def _randomize(model, seed):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
             parameter.copy_(0.15 * noise)
-        elif name.endswith("bias"):
+        elif name.endswith(("bias", "A_log")):
             parameter.copy_(0.1 * noise)
         else:
             parameter.add_(0.2 * noise)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))

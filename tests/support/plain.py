@@ -8,18 +8,53 @@ import math
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
-OPTIONS = {"dtype": torch.float64, "attn_implementation": "eager"}
+OPTIONS = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def language_model_class(name):
+    return (
+        AutoModelForImageTextToText
+        if hasattr(AutoConfig.from_pretrained(name), "vision_config")
+        else AutoModelForCausalLM
+    )
 
 
 def language_model(name):
-    return AutoModelForCausalLM.from_pretrained(name, **OPTIONS).eval()
+    return language_model_class(name).from_pretrained(name, **OPTIONS).eval()
+
+
+class _WithScore(torch.nn.Module):
+    """For an architecture that transformers has no classifier for."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.model = AutoModel.from_pretrained(name, **OPTIONS).get_decoder()
+        self.score = torch.nn.Linear(self.model.config.hidden_size, 1, bias=False, dtype=torch.float64)
+        torch.nn.init.zeros_(self.score.weight)
+        if (path := Path(name, "score.safetensors")).exists():
+            self.score.weight.data.copy_(load_file(path)["score.weight"])
+
+    @property
+    def base_model(self):
+        return self.model
 
 
 def scalar_model(name):
     """A critic or reward model; a new head starts at zero."""
+    if type(AutoConfig.from_pretrained(name)) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return _WithScore(name).eval()
     model, found = AutoModelForSequenceClassification.from_pretrained(
         name, num_labels=1, output_loading_info=True, **OPTIONS
     )

@@ -1,0 +1,41 @@
+"""Multimodal models are trained on text, and leave whole."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import plain
+from tests.support.models import WRAPPERS
+
+IDS = torch.tensor([[256, *b"a lazy old dog"]])
+
+
+@pytest.mark.parametrize("arch", WRAPPERS)
+def test_the_export_serves_where_the_original_did_and_its_critic_is_read_again(lab, tmp_path, arch):
+    source = shutil.copytree(lab.model(arch), tmp_path / "model")
+    (source / "preprocessor_config.json").write_text('{"patch_size": 4}')
+    final = lab.run({"model.name": str(source), "critic.lr": 0.1, "steps": 1}).folder / "final"
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, final))
+    assert before.keys() == after.keys()
+    assert {"vis" in name or "projector" in name for name in before if before[name].equal(after[name])} == {True}
+    assert all(before[name].equal(after[name]) for name in before if "vis" in name)
+    assert (
+        len({json.loads((folder / "config.json").read_text())["architectures"][0] for folder in (source, final)}) == 1
+    )
+    assert (final / "preprocessor_config.json").read_text() == '{"patch_size": 4}'
+
+    again = {"model.name": str(final), "critic.name": str(final / "critic"), "steps": 1}
+    line = lab.run(again | {"reward.sources": [{"model": str(final / "critic")}]}).rollout(1)[0]
+    (values,) = plain.token_values(plain.scalar_model(final / "critic"), [line])
+    assert line["values"] == pytest.approx(values.tolist(), abs=1e-4) and any(line["values"])
+
+
+def test_adapters_stay_out_of_the_vision_tower(lab):
+    final = lab.run({"algorithm": "sft", "model.name": lab.model("gemma3"), "model.lora": {"rank": 2}}).folder / "final"
+    applied = peft.PeftModel.from_pretrained(plain.language_model(lab.model("gemma3")), final / "adapter")
+    assert not any("vision" in name for name, _ in applied.named_parameters() if "lora" in name)
+    torch.testing.assert_close(applied(IDS).logits, plain.language_model(final)(IDS).logits, rtol=1e-4, atol=1e-4)
