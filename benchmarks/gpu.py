@@ -17,7 +17,7 @@ from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.generation.scheduler import Stops
 from rlhf_trainer.kernels.paths import FastPaths
 from rlhf_trainer.learner.learner import Learner
-from rlhf_trainer.learner.memory import choose_budgets
+from rlhf_trainer.learner.memory import choose_budgets, kept_cache_tokens
 from rlhf_trainer.learner.settings import compute_dtype
 from rlhf_trainer.parallel.mesh import Mesh, open_mesh
 from rlhf_trainer.run.fast_paths import choose_fast_paths
@@ -75,7 +75,7 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 3) 
 
 
 def roll_out(engine: Engine, prompts: list[list[int]], load: Workload) -> Experience:
-    """All that a training step pays for: gathering the weights, making the cache and capturing the graphs too."""
+    """All that a training step pays for, such as taking the actor's weights."""
     streams, done = len(prompts) * load.samples, []
     with engine.open(Sampling(), streams, load.prompt_tokens + load.new_tokens) as generator:
         for index in range(streams):
@@ -94,7 +94,8 @@ def measure_ours(
     specs = read_specs(config)
     budgets = choose_budgets(memory_settings(config), mesh, specs)
     actor = Learner(specs.actor, execution_for(config, mesh, budgets.microbatch_tokens, fast), training_for(config))
-    engine = Engine(actor, Stops((), (), str), budgets.kv_cache_tokens)
+    kept = kept_cache_tokens(memory_settings(config), mesh, specs, budgets, load.prompt_tokens)
+    engine = Engine(actor, Stops((), (), str), budgets.kv_cache_tokens, kept)
     batch = roll_out(engine, prompts, load)
     gap = (actor.score(batch.samples) - batch.sampler_logprobs).abs().mean().item()
     generation = seconds(lambda: roll_out(engine, prompts, load), mesh.device)

@@ -1,6 +1,6 @@
 """Decode steps recorded as CUDA graphs, so that a token costs one launch and no Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -30,16 +30,16 @@ class NoHostReads(TorchFunctionMode):
 
 
 class Graphs:
-    """One graph for each batch size. They hold the addresses of the weights and the cache, so they last one rollout."""
+    """They hold the addresses of the weights and the cache, so they last no longer than those."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = _capture_stream(device), torch.cuda.graph_pool_handle()
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def run(self, step: Callable[[int], None], rows: int) -> None:
-        """Do `step(rows)` once. It must leave its results in tensors that outlive it, as the graphs share memory."""
-        if rows in self._graphs:
-            self._graphs[rows].replay()
+    def run(self, step: Callable[[], None], key: Hashable) -> None:
+        """Do `step()` once. It must leave its results in tensors that outlive it, as the graphs share memory."""
+        if key in self._graphs:
+            self._graphs[key].replay()
             return
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -47,12 +47,12 @@ class Graphs:
             # The real step, since a capture runs nothing. It also compiles the kernels, and finds a host read
             # while that is still harmless: a capture that breaks off can leave the allocator unusable.
             with NoHostReads():
-                step(rows)
+                step()
             # Thread-local, because NCCL's watchdog and users' environments may call CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                step(rows)
+                step()
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs[rows] = graph
+        self._graphs[key] = graph
 
 
 @cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rlhf_trainer.generation.model import InferenceModel
-from rlhf_trainer.generation.runner import Draws, SequenceState, draw_next
+from rlhf_trainer.generation.runner import Draws, Runner, SequenceState, draw_next
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.models.cache import Lockstep
 
@@ -17,7 +17,7 @@ class _Batch:
     length: int = 0  # of every row
 
 
-class LockstepRunner:
+class LockstepRunner(Runner):
     """A batch starts at its shortest prompt, and the longer ones are fed a token at a time until they catch up.
 
     Nothing is padded, which recurrent layers would not forgive. A finished row idles until its whole batch is.

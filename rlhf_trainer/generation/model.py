@@ -1,7 +1,5 @@
-"""A second, hook-free view of the actor, which borrows its weights for the length of a rollout."""
+"""A second, hook-free view of the actor, which takes its weights for each rollout."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf_trainer.generation.joined import JoinedProduct, joinable
 from rlhf_trainer.generation.sampler import Sampling, row_keys, sample
 from rlhf_trainer.kernels import few_rows
 from rlhf_trainer.kernels.paths import FastPaths
@@ -29,34 +28,41 @@ class InferenceModel:
         assert isinstance(self.network.head, LMHead)
         self.head = self.network.head
         self._products = self.head.products
+        self._replaced: dict[nn.Module, Any] = {}  # the forwards that `release` puts back
         for experts in self.network.experts if fast.few_rows else ():
             experts.multiply = partial(few_rows.grouped, grouped_product)
         for path, buffer in actor.named_buffers():
             owner, _, leaf = path.rpartition(".")
             self.network.get_submodule(owner)._buffers[leaf] = buffer
 
-    @contextmanager
-    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        self.network.assign(self.network, lambda name, _: nn.Parameter(weights[name], requires_grad=False))
-        forwards = {module: module.forward for module in self.network.body.modules() if self._suits_kernel(module)}
-        for module in forwards:
-            module.forward = _with_kernel(module)
-        if self._suits_kernel(self.head):
+    def take(self, weights: dict[str, Tensor]) -> None:
+        """Empties `weights`. If the last ones were not released, the new ones take their addresses."""
+        held = dict(self.network.named_parameters())
+        if not self.head.weight.is_meta:
+            torch._foreach_copy_(list(held.values()), [weights.pop(name) for name in held])
+            return
+        self.network.assign(self.network, lambda name, _: nn.Parameter(weights.pop(name), requires_grad=False))
+        forwards = {module: _with_kernel(module) for module in self.network.body.modules() if self._suits(module)}
+        # Joining copies the weights. Under LoRA they are the actor's own, and a copy would double them.
+        for members in joinable(self.network.body) if self.fast.layer_kernels and not self.network.spec.lora else ():
+            forwards |= JoinedProduct(members).forwards
+        for module, forward in forwards.items():
+            self._replaced[module], module.forward = module.forward, forward
+        if self._suits(self.head):
             self._products = _with_kernel(self.head)
-        try:
-            yield
-        finally:
-            for module, forward in forwards.items():
-                module.forward = forward
-            self._products = self.head.products
-            self.network.assign(self.network, lambda _, p: nn.Parameter(p.to("meta"), requires_grad=False))
+
+    def release(self) -> None:
+        for module, forward in self._replaced.items():
+            module.forward = forward
+        self._replaced, self._products = {}, self.head.products
+        self.network.assign(self.network, lambda _, p: nn.Parameter(p.to("meta"), requires_grad=False))
 
     def draw(self, hidden: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         """The tokens at `positions` and their log-probs, from the hidden states one position before."""
         logits = self.head.vocab.logits_(self._products(hidden), sampling.logprob_temperature)
         return sample(logits, row_keys(seeds, positions), sampling, self.head.vocab)
 
-    def _suits_kernel(self, module: Any) -> bool:
+    def _suits(self, module: Any) -> bool:
         linear = type(module) in (nn.Linear, Conv1D, LMHead)
         return self.fast.few_rows and linear and module.weight.dtype == torch.float32
 

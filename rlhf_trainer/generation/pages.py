@@ -26,13 +26,22 @@ class PagedCache:
     def free_pages(self) -> int:
         return len(self._free)
 
-    def reserve(self, prompt: int, lengths: list[int]) -> list[list[int]]:
-        """The pages of sequences that start with the same `prompt` tokens. They share those that the prompt fills."""
-        shared = [self._free.pop() for _ in range(prompt // PAGE)]
-        tables = [shared + [self._free.pop() for _ in range(pages_for(n) - len(shared))] for n in lengths]
+    def reserve(self, tokens: int, sequences: int) -> list[list[int]]:
+        """The pages of sequences that start with the same tokens. They share those that are full."""
+        shared = [self._free.pop() for _ in range(tokens // PAGE)]
+        tables = [list(shared) for _ in range(sequences)]
         for table in tables:
-            self._holders.update(table)
+            self._holders.update(shared)
+            self.grow(table, pages_for(tokens) - len(shared))
         return tables
+
+    def grow(self, table: list[int], pages: int) -> None:
+        added = [self._free.pop() for _ in range(pages)]
+        self._holders.update(added)
+        table += added
+
+    def clear(self) -> None:
+        self._layers.clear()
 
     def release(self, table: list[int]) -> None:
         self._holders.subtract(table)

@@ -1,9 +1,9 @@
 """Runners turn sequences into their next tokens. Each owns its cache; none decides when a sequence ends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -32,19 +32,34 @@ class SequenceState:
         return len(self.request.prompt_ids) + len(self.ids)
 
 
-class Runner(Protocol):
+class Runner(ABC):
     running: list[SequenceState]
 
+    @abstractmethod
     def room(self) -> int:
-        """How many more sequences the cache is sure to hold."""
+        """How many more sequences may run."""
 
+    def admits(self, group: list[SequenceState], after: list[list[SequenceState]]) -> int:
+        """How many sequences like those of `group` can start, `after` some others have."""
+        return self.room() - sum(map(len, after))
+
+    @abstractmethod
     def prefill(self, groups: list[list[SequenceState]]) -> Draws:
-        """Admit sequences, in groups that share a prompt, and draw each one's first token."""
+        """Admit sequences, in groups that have the same tokens so far, and draw each one's next."""
 
+    def evict(self) -> list[SequenceState]:
+        """Make room for a `decode`. Returns the sequences that had to leave for it, the latest to start first."""
+        return []
+
+    @abstractmethod
     def decode(self) -> Draws:
         """Draw further tokens for `running`, in its order."""
 
+    @abstractmethod
     def release(self, sequence: SequenceState) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 - most runners hold nothing that must go at once
+        """At the end of its last rollout."""
 
 
 def draw_next(model: InferenceModel, hidden: Tensor, sequences: list[SequenceState], sampling: Sampling) -> Draws:
@@ -61,7 +76,7 @@ def note_routes(routes: Tensor | None, groups: Sequence[list[SequenceState]], le
                 sequence.routes.append(run.numpy())
 
 
-class BatchedRunner:
+class BatchedRunner(Runner):
     """Batched decoding on any device, with a contiguous KV cache."""
 
     def __init__(self, model: InferenceModel, sampling: Sampling, rows: int, length: int) -> None:

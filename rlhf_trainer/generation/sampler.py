@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlhf_trainer.parallel.mesh import Axis
 from rlhf_trainer.parallel.vocab import Vocabulary
 
-_RADIX_BITS = 10  # a probability's float32 pattern has 30 bits, so a threshold takes three rounds
+_RADIX_BITS = 11  # so the 32 bits of a threshold take three rounds
+_BLOCKS = 4  # of columns, since a histogram's temporaries take several times the memory of its logits
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def best_candidates(logits: Tensor, keys: Tensor | None, start: int, floor: Tens
 
 def sample(logits: Tensor, keys: Tensor, sampling: Sampling, vocab: Vocabulary) -> tuple[Tensor, Tensor]:
     """Token ids, and their log-probs under the distribution before top-k and top-p."""
-    floor = _lowest_allowed(logits, sampling, vocab.axis) if sampling.narrows else None
+    floor = _lowest_allowed(logits, sampling, vocab) if sampling.narrows else None
     candidates = best_candidates
     if vocab.fast.sampling_kernel:
         from rlhf_trainer.kernels import sampling as kernel
@@ -82,35 +82,49 @@ def sample(logits: Tensor, keys: Tensor, sampling: Sampling, vocab: Vocabulary) 
     return ids.gather(0, winner)[0].long(), chosen.gather(0, winner)[0] - (peak + mass.log()).logsumexp(0)
 
 
-def _lowest_allowed(logits: Tensor, sampling: Sampling, axis: Axis) -> Tensor:
-    """For each row, the smallest of this shard's logits that top-k and then top-p keep. Ties are kept."""
-    weights = (logits - axis.max_(logits.amax(-1))[:, None]).exp_().nan_to_num_(0.0)
-    order = weights.view(torch.int32)  # non-negative floats sort like their bit patterns
-    kept = torch.ones_like(order, dtype=torch.bool)
-    if sampling.top_k is not None:
-        kept = order >= _threshold(order, torch.ones_like(weights), axis, amount=sampling.top_k)
+def _lowest_allowed(logits: Tensor, sampling: Sampling, vocab: Vocabulary) -> Tensor | None:
+    """For each row, the smallest logit that top-k and then top-p keep. Ties are kept."""
+    search, floor = threshold, None
+    if vocab.fast.sampling_kernel:
+        from rlhf_trainer.kernels import thresholds
+
+        search = thresholds.threshold
+    if sampling.top_k is not None and sampling.top_k < vocab.size:
+        floor = search(logits, None, None, sampling.top_k, vocab)
     if sampling.top_p < 1:
-        kept &= order >= _threshold(order, weights * kept, axis, share=sampling.top_p)
-    return logits.masked_fill(~kept, torch.inf).amin(-1)
+        floor = search(logits, vocab.axis.max_(logits.amax(-1)), floor, sampling.top_p, vocab)
+    return floor
 
 
-def _threshold(order: Tensor, weights: Tensor, axis: Axis, amount: float = 0.0, share: float = 0.0) -> Tensor:
-    """[rows, 1]: the largest t for which the weights with `order >= t` reach `amount`, or `share` of them all.
+def threshold(logits: Tensor, peak: Tensor | None, floor: Tensor | None, target: float, vocab: Vocabulary) -> Tensor:
+    """For each row, the largest t for which `target` logits are at least t.
 
+    With the rows' `peak`, `target` is a share of the probability that is left at or above `floor`.
     A radix search: the ranks sum histograms, so nothing is sorted or gathered.
     """
     bins = 2**_RADIX_BITS
-    found = order.new_zeros(len(order), 1)
-    missing = None
+    found: Tensor | None = None
+    missing: Tensor | float = target
     for shift in (2 * _RADIX_BITS, _RADIX_BITS, 0):
-        digits = order >> shift
-        inside = (digits >> _RADIX_BITS) == found
-        histogram = weights.new_zeros(len(order), bins, dtype=torch.float64)
-        histogram.scatter_add_(1, (digits & (bins - 1)).long(), (weights * inside).double())
-        from_here_up = axis.sum_(histogram).flip(1).cumsum(1).flip(1)
-        if missing is None:
-            missing = amount + share * from_here_up[:, :1]
+        histogram = logits.new_zeros(len(logits), bins, dtype=torch.float64)
+        first = -bins // 2 if found is None else found * bins  # the first bin's leading bits, which have a sign
+        for block in logits.chunk(_BLOCKS, dim=1):
+            weights = torch.ones_like(block) if peak is None else (block - peak[:, None]).exp_().nan_to_num_(0.0)
+            if floor is not None:
+                weights *= block >= floor[:, None]
+            digits = (_ordered(block.view(torch.int32)) >> shift).sub_(first)
+            weights *= (digits >> _RADIX_BITS) == 0
+            histogram.scatter_add_(1, digits.bitwise_and_(bins - 1).long(), weights.double())
+        from_here_up = vocab.axis.sum_(histogram).flip(1).cumsum(1).flip(1)
+        if found is None and peak is not None:
+            missing = target * from_here_up[:, :1]
         digit = ((from_here_up >= missing).sum(1, keepdim=True) - 1).clamp_(min=0)
         missing = missing - (from_here_up - histogram).gather(1, digit)
-        found = found * bins + digit.int()
-    return found
+        found = first + digit.int()
+    assert found is not None
+    return _ordered(found[:, 0]).view(torch.float32)
+
+
+def _ordered(bits: Tensor) -> Tensor:
+    """From a float's bits to an integer that sorts as the float does, or back."""
+    return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits)

@@ -42,7 +42,8 @@ class Scheduler:
         return bool(self._waiting or self._runner.running)
 
     def submit(self, request: Request) -> None:
-        if not self._waiting or self._waiting[-1][0].request.prompt_ids != request.prompt_ids:
+        last = self._waiting[-1][0] if self._waiting else None
+        if not last or last.ids or last.request.prompt_ids != request.prompt_ids:
             self._spec.check_token(max(request.prompt_ids), "A prompt or an observation")
             self._waiting.append([])
         self._waiting[-1].append(SequenceState(request))
@@ -52,22 +53,22 @@ class Scheduler:
         heartbeat.beat()
         if groups := self._admit():
             return self._record([sequence for group in groups for sequence in group], self._runner.prefill(groups))
+        self._waiting.extendleft([sequence] for sequence in self._runner.evict())
         return self._record(list(self._runner.running), self._runner.decode()) if self._runner.running else []
 
     def _admit(self) -> list[list[SequenceState]]:
         """Whole groups, so that a prompt is computed once; a group is cut only if the empty cache cannot hold it."""
         groups: list[list[SequenceState]] = []
-        room, tokens = self._runner.room(), 0
+        tokens = 0
         while self._waiting:
             group = self._waiting[0]
-            tokens += len(group[0].request.prompt_ids)
+            room, tokens = self._runner.admits(group, groups), tokens + group[0].length
             if len(group) > room and not groups and not self._runner.running:
                 self._waiting[0] = group[room:]
                 return [group[:room]]
             if len(group) > room or (groups and tokens > self._prefill_tokens):
                 break
             groups.append(self._waiting.popleft())
-            room -= len(group)
         return groups
 
     def _record(self, sequences: list[SequenceState], draws: Draws) -> list[Completion]:

@@ -34,16 +34,16 @@ def statistics_kernel(logits, labels, out, rows, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def gradient_kernel(logits, labels, log_norm, entropy, upstream, width, BLOCK: tl.constexpr):
+def gradient_kernel(logits, labels, log_norm, entropy, upstream, out, width, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    cells = logits + row * width + columns
+    cells = row * width + columns
     d_logp = tl.load(upstream + 2 * row)
     d_entropy = tl.load(upstream + 2 * row + 1)
-    logp = tl.where(inside, tl.load(cells, mask=inside) - tl.load(log_norm + row), 0.0)
+    logp = tl.where(inside, tl.load(logits + cells, mask=inside) - tl.load(log_norm + row), 0.0)
     gradient = -tl.exp(logp) * (d_logp + d_entropy * (logp + tl.load(entropy + row)))
-    tl.store(cells, gradient + tl.where(columns == tl.load(labels + row), d_logp, 0.0), mask=inside)
+    tl.store(out + cells, gradient + tl.where(columns == tl.load(labels + row), d_logp, 0.0), mask=inside)
 
 
 def row_statistics(logits: Tensor, labels: Tensor) -> Tensor:
@@ -55,10 +55,13 @@ def row_statistics(logits: Tensor, labels: Tensor) -> Tensor:
     return out
 
 
-def logit_gradient_(logits: Tensor, labels: Tensor, log_norm: Tensor, entropy: Tensor, upstream: Tensor) -> Tensor:
+def logit_gradient_(
+    logits: Tensor, labels: Tensor, log_norm: Tensor, entropy: Tensor, upstream: Tensor, dtype: torch.dtype
+) -> Tensor:
     """As in `parallel.vocab`."""
     assert logits.dtype == torch.float32 and logits.is_contiguous()
     rows, width = logits.shape
     for_each_row = (tensor.contiguous() for tensor in (labels, log_norm, entropy, upstream))
-    gradient_kernel[(rows, triton.cdiv(width, BLOCK))](logits, *for_each_row, width, BLOCK=BLOCK, num_warps=8)
-    return logits
+    out = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+    gradient_kernel[(rows, triton.cdiv(width, BLOCK))](logits, *for_each_row, out, width, BLOCK=BLOCK, num_warps=8)
+    return out

@@ -9,6 +9,7 @@ class FastPaths:
 
     head_kernels: bool = False
     flash_attention: bool = False
+    layer_kernels: bool = False
     sampling_kernel: bool = False
     paged_cache: bool = False
     cuda_graphs: bool = False

@@ -88,22 +88,29 @@ class Footprint:
         self._models += [_reward_model(replace(spec, trained=False), tp, dp) for spec in settings.reward_models]
         self._actor = self._models[0]
         self._transposes = specs.actor.hf_config.model_type == "gpt2"  # a copy of its layers, for few_rows
+        self._adapted = specs.actor.lora is not None
         self._resident = _RUNTIME_BYTES[device.kind] + sum(map(self._state, self._models))
 
     def training(self, tokens: int, several: bool = True) -> int:
         """The peak with one or `several` micro-batches of `tokens` an update. The models take turns."""
         return int(self._resident + max(self._pass(model, tokens, several) for model in self._models))
 
-    def generation(self, cache_tokens: int, rows: int, prefill_tokens: int) -> int:
+    def engine_weights(self) -> int:
+        """Those of the engine that are not the actor's own tensors."""
         actor, width = self._actor, self._width
         gathered = self._gathers(actor) or (actor.trained > 0 and self._stage is None and width != 4)
-        weights = actor.values * width * gathered
+        joins = self._device.kind == "cuda" and not self._adapted
+        weights = actor.values * width * (gathered or joins)
         if self._device.kind == "cpu" and width == 4 and self._transposes:
             weights += actor.layers * actor.layer * 4
+        return weights
+
+    def generation(self, cache_tokens: int, rows: int, prefill_tokens: int) -> int:
+        actor, width = self._actor, self._width
         sampler = rows * actor.vocabulary * 4 * _SAMPLER_COPIES
         return int(
             self._resident
-            + weights
+            + self.engine_weights()
             + sampler
             + rows * actor.state * 4
             + (cache_tokens * actor.cache + prefill_tokens * actor.activations) * width

@@ -72,6 +72,18 @@ def choose_budgets(settings: MemorySettings, mesh: Mesh, specs: ModelSpecs, long
     return _budgets(settings, Footprint(settings, specs, device, mesh.tp.size, mesh.shard.size), device, longest_prompt)
 
 
+def kept_cache_tokens(
+    settings: MemorySettings, mesh: Mesh, specs: ModelSpecs, budgets: Budgets, longest_prompt: int = 0
+) -> int:
+    """Collective. How large a cache may stay on a GPU during the updates, together with the engine's weights."""
+    if mesh.device.type != "cuda" or settings.offload:
+        return 0
+    device = _smallest_device(mesh, compute_dtype(settings.dtype, mesh.device))
+    footprint = Footprint(settings, specs, device, mesh.tp.size, mesh.shard.size)
+    update = footprint.training(max(budgets.microbatch_tokens, longest_prompt + settings.max_new_tokens))
+    return _cache_tokens(settings, footprint, _USABLE * device.memory - update - 2 * footprint.engine_weights())
+
+
 def scoring_tokens(asked: int | Literal["auto"], device: torch.device) -> int:
     """The micro-batch of a reward model, which keeps one layer's activations at a time."""
     return min(_FULL_SPEED_TOKENS[device.type], 4096) if asked == "auto" else asked
@@ -94,11 +106,15 @@ def _budgets(settings: MemorySettings, footprint: Footprint, device: Device, lon
         while microbatch > _FEWEST_TOKENS and footprint.training(microbatch) > usable:
             microbatch //= 2
     if cache == "auto":
-        # No row is shorter than this. The engine allocates only the rows that it has samples for.
-        length = settings.max_new_tokens
-        empty, one_row = (footprint.generation(rows * length, rows, microbatch) for rows in (0, 1))
-        cache = length * max(int(usable - empty) // max(one_row - empty, 1), 1)
+        spare = usable - footprint.generation(0, 0, microbatch)
+        cache = max(_cache_tokens(settings, footprint, spare), settings.max_new_tokens)
     return Budgets(microbatch, cache)
+
+
+def _cache_tokens(settings: MemorySettings, footprint: Footprint, spare: float) -> int:
+    length = settings.max_new_tokens  # no row is shorter; the engine allocates only those that it has samples for
+    one_row = footprint.generation(length, 1, 0) - footprint.generation(0, 0, 0)
+    return length * max(int(spare) // max(one_row, 1), 0)
 
 
 def _estimate(

@@ -1,40 +1,30 @@
-"""Packed attention as one call of variable-length flash attention."""
+"""Packed attention as one launch of a flash attention kernel: which program takes which tokens."""
 
 from collections.abc import Sequence
-from functools import cache
-from inspect import signature
-from itertools import accumulate
-from typing import Any
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from rlhf_trainer.models.attention import PackedAttention, key_tokens
+from rlhf_trainer.models.attention import PackedAttention
 from rlhf_trainer.packing import Segment, upload
 
-# The kernel has always taken fewer KV heads than query heads; since torch 2.12 one has to say so.
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-
-
-def suits_flash(head_dim: int) -> bool:
-    return head_dim % 8 == 0 and head_dim <= 192  # past that, some cards have no backward pass
+WIDEST_HEAD = 256  # past that, a tile outgrows the registers
 
 
 class FlashAttention:
-    """Each segment is a sequence whose keys are its prefix's and then its own.
-
-    The kernel lines a sequence's last query up with its last key, which is the mask that a prefix needs.
-    """
+    """The segments that share a prefix must follow it directly, as `pack` lays them out."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._portable = cache(lambda: PackedAttention(segments, device))
-        queries = [segment.length for segment in segments]
-        keys = [segment.prefix_length + segment.length for segment in segments]
-        self._bounds = _bounds(queries, device), _bounds(keys, device)
-        # Upper bounds will do, and 1 would select a variant of the kernel that is meant for decoding.
-        self._longest = max(*queries, 2), max(*keys, 2)
-        self._keys = None if keys == queries else upload(torch.cat([key_tokens(s) for s in segments]), device)
+        self._segments, self._device = segments, device
+        self._portable = cache(partial(PackedAttention, segments, device))
+        self.query_tiles = cache(partial(_query_tiles, segments, device))
+        self.key_tiles = cache(partial(_key_tiles, segments, device))
+
+    @cached_property
+    def positions(self) -> Tensor:
+        runs = [torch.arange(s.prefix_length, s.prefix_length + s.length, dtype=torch.int32) for s in self._segments]
+        return upload(torch.cat(runs), self._device)
 
     def __call__(
         self,
@@ -47,16 +37,31 @@ class FlashAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if softcap is not None or sinks is not None or not suits_flash(query.shape[-1]):
+        from rlhf_trainer.kernels.attention import Attention
+
+        if query.shape[-1] > WIDEST_HEAD:
             return self._portable()(layer, query, key, value, scale, window, softcap, sinks)
-        key, value = (x.contiguous() if self._keys is None else x.index_select(0, self._keys) for x in (key, value))
-        reach = (window - 1 if window and window < self._longest[1] else -1, 0)
-        output = varlen_attn(
-            query.contiguous(), key, value, *self._bounds, *self._longest, scale=scale, window_size=reach, **_GROUPED
-        )
-        assert isinstance(output, Tensor)
-        return output
+        return Attention.apply(query, key, value, sinks, self, scale, window, softcap)
 
 
-def _bounds(lengths: list[int], device: torch.device) -> Tensor:
-    return upload(torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32), device)
+# Both lists start with the tiles that have most to do, so that the short ones fill the gaps at the end.
+
+
+def _query_tiles(segments: Sequence[Segment], device: torch.device, size: int) -> Tensor:
+    """Each row is a tile's offset in its segment, and then the segment."""
+    tiles = [(offset, *segment) for segment in segments for offset in range(0, segment.length, size)]
+    tiles.sort(key=lambda tile: -tile[0] - tile[-1])
+    return upload(torch.tensor(tiles, dtype=torch.int32), device)
+
+
+def _key_tiles(segments: Sequence[Segment], device: torch.device, size: int) -> Tensor:
+    """Each row is a tile's first token, its segment's end, and the end of the last segment that sees it."""
+    ends = {}
+    for start, length, prefix_start, prefix_length in segments:
+        ends[start] = start + length
+        if prefix_length:
+            assert ends[prefix_start] == start
+            ends[prefix_start] = start + length
+    tiles = [(t, s.start + s.length, ends[s.start]) for s in segments for t in range(s.start, s.start + s.length, size)]
+    tiles.sort(key=lambda tile: tile[0] - tile[2])
+    return upload(torch.tensor(tiles, dtype=torch.int32), device)

@@ -113,6 +113,10 @@ class Network(ShardedModule):
         self.body = decoder_of(model)
         self.paths = {"body": path_of(self.body, model), "head": path_of(model.get_output_embeddings(), model)}
         self.tied = any(key == f"{self.paths['head']}.weight" for key in model.all_tied_weights_keys)
+        if fast.layer_kernels:
+            from rlhf_trainer.models.fusion import fuse_layers
+
+            fuse_layers(self.body, spec.abilities.packing)
         self.experts = take_over_experts(self.body)
         self.head = _make_head(model, spec, tp, fast, self.tied)
         self.lora_config = add_adapters(self.body, spec.lora) if spec.lora else None

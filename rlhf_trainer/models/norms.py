@@ -1,5 +1,6 @@
 """RMS normalisation in fewer passes over the activations than transformers' own, and with fewer of them kept."""
 
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 
-def is_plain_rms_norm(module: nn.Module) -> bool:
+def same_code(ours: Any, theirs: Any) -> bool:
     """Most models have a copy of Llama's code. Others, such as Gemma's, differ in more than the name."""
-    ours, llamas = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaRMSNorm))
-    return all(getattr(ours, part, None) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
+    first, second = (getattr(unwrap(function), "__code__", None) for function in (ours, theirs))
+    return all(getattr(first, part, None) == getattr(second, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    return same_code(type(module).forward, LlamaRMSNorm.forward)
 
 
 def rms_norm(module: Any, hidden: Tensor) -> Tensor:

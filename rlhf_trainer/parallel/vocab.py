@@ -73,15 +73,17 @@ def row_statistics(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([torch.cat(sums, dim=1), logits.gather(1, columns).T * held])
 
 
-def logit_gradient_(logits: Tensor, labels: Tensor, log_norm: Tensor, entropy: Tensor, upstream: Tensor) -> Tensor:
-    """Overwrites the logits with their gradient, given the [rows, 2] gradient of log-prob and entropy."""
+def logit_gradient_(
+    logits: Tensor, labels: Tensor, log_norm: Tensor, entropy: Tensor, upstream: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The logits' gradient in `dtype`, given the [rows, 2] gradient of log-prob and entropy. It may overwrite them."""
     held, columns = _locate(labels, logits)
     d_logp, d_entropy = upstream[:, :1], upstream[:, 1:]
     parts = (logits, log_norm[:, None], -d_entropy, d_logp + d_entropy * entropy[:, None])
     for block, norm, slope, offset in zip(*(part.split(_block_rows(logits)) for part in parts), strict=True):
         probs = block.sub_(norm).exp()
         block.mul_(slope).sub_(offset).mul_(probs)
-    return logits.scatter_add_(1, columns, d_logp * held[:, None])
+    return logits.scatter_add_(1, columns, d_logp * held[:, None]).to(dtype)
 
 
 def _block_rows(logits: Tensor) -> int:
@@ -136,7 +138,8 @@ class _Pass:
         cap = self.vocab.softcap
         slope = None if cap is None else 1 - (logits * (self.temperature / cap)).square_()
         upstream = upstream * (self.vocab.scale / self.temperature)
-        d_products = self._logit_gradient_(logits, self.labels[rows], log_norm, entropy, upstream)
+        dtype = self.weight.dtype if slope is None and self.d_bias is None else self.dtype
+        d_products = self._logit_gradient_(logits, self.labels[rows], log_norm, entropy, upstream, dtype)
         if slope is not None:
             d_products *= slope
         if self.d_bias is not None:
@@ -145,6 +148,8 @@ class _Pass:
         self.d_hidden[rows] = wide_product(d_products, self.weight)
         if self.d_weight is not None and self.weight.dtype == self.dtype:
             self.d_weight.addmm_(d_products.T, self.hidden[rows])
+        elif self.d_weight is not None and self.weight.is_cuda:
+            torch.addmm(self.d_weight, d_products.T, self.hidden[rows], out_dtype=self.dtype, out=self.d_weight)
         elif self.d_weight is not None:
             self.d_weight += wide_product(d_products.T, self.hidden[rows])
 

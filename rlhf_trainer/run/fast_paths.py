@@ -40,13 +40,13 @@ def gpu_probes(mesh: Mesh, config: Config) -> dict[str, Probe]:
     check_layout(actor, mesh.tp.size)
     chosen: dict[str, Probe] = {"head_kernels": lambda _: probes.head_kernels(device)}
     if (actor.abilities.packing or actor.abilities.batched_decoding) and dtype == torch.bfloat16:
-        chosen["flash_attention"] = lambda _: probes.flash_attention(actor.head_dim, device, dtype)
+        chosen["flash_attention"] = lambda _: probes.flash_attention(actor, device, dtype)
+    chosen["layer_kernels"] = lambda _: probes.layer_kernels(actor, device)
     if not config.offline:
         chosen["sampling_kernel"] = lambda _: probes.sampling_kernel(device)
     if not config.offline and actor.abilities.batched_decoding and not actor.is_recurrent:
         chosen["paged_cache"] = partial(probes.generation, actor, device, dtype)
-        # A graph would have to hold the layers' collectives, and those fail by hanging, with no way back.
-        if mesh.tp.size == 1 and (not Network(actor).experts or _groups_on_device(device, dtype)):
+        if not Network(actor).experts or _groups_on_device(device, dtype):
             chosen["cuda_graphs"] = chosen["paged_cache"]
     return chosen
 

@@ -1,6 +1,7 @@
 """Each fast path against the portable one, on a small input and one device."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,15 @@ from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
 from rlhf_trainer.models.attention import PackedAttention
 from rlhf_trainer.models.experts import grouped_product
-from rlhf_trainer.models.flash import FlashAttention, suits_flash
+from rlhf_trainer.models.flash import FlashAttention
+from rlhf_trainer.models.heads import Objective, logprobs_or_scores
 from rlhf_trainer.models.miniature import shrink
+from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.spec import ModelSpec
-from rlhf_trainer.packing import Segment
+from rlhf_trainer.models.weights import InitialWeights
+from rlhf_trainer.packing import Segment, pack
 from rlhf_trainer.parallel import vocab
-from rlhf_trainer.parallel.mesh import Mesh
+from rlhf_trainer.parallel.mesh import Axis, Mesh
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import Request, Sample
 
@@ -37,13 +41,13 @@ def head_kernels(device: torch.device) -> None:
     logits, upstream = 4 * _noise(device, 5, _WIDTH), _noise(device, 5, 2)
     labels = torch.tensor([0, 5000, _WIDTH - 1, -3, _WIDTH], device=device)  # the last two are on other shards
     _compare("row statistics", head.row_statistics(logits, labels), vocab.row_statistics(logits, labels), 1e-4)
-    rest = (labels, logits.logsumexp(1), _noise(device, 5).abs(), upstream)
+    rest = (labels, logits.logsumexp(1), _noise(device, 5).abs(), upstream, torch.float32)
     gradients = (module.logit_gradient_(logits.clone(), *rest) for module in (head, vocab))
     _compare("logit gradients", next(gradients), next(gradients), 1e-5)
 
 
 def sampling_kernel(device: torch.device) -> None:
-    from rlhf_trainer.kernels import sampling
+    from rlhf_trainer.kernels import sampling, thresholds
 
     logits, rows = 2 * _noise(device, 8, _WIDTH), torch.arange(8, device=device)
     keys, floor = sampler.row_keys(rows * (2**59 + 12345), rows + 7), logits.amax(1) - 1
@@ -51,6 +55,11 @@ def sampling_kernel(device: torch.device) -> None:
         ours, theirs = (module.best_candidates(logits, *arguments) for module in (sampling, sampler))
         _compare("tokens", ours[1], theirs[1], 0.0)
         _compare("scores", ours, theirs, 1e-4)
+    for goal in ((None, None, 40), (floor[:2] + 1, floor[:2] - 2, 0.7)):
+        ours, theirs = (
+            module.threshold(logits[:2], *goal, vocab.Vocabulary(Axis(), _WIDTH, 0)) for module in (thresholds, sampler)
+        )
+        _compare("thresholds", ours, theirs, 0.0)
 
 
 def few_rows_kernel() -> None:
@@ -61,18 +70,33 @@ def few_rows_kernel() -> None:
     _compare("grouped products", few_rows.grouped(grouped_product, *experts), grouped_product(*experts), 1e-4)
 
 
-def flash_attention(head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+def flash_attention(actor: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
     """Values and gradients, against float32."""
-    dim = head_dim if suits_flash(head_dim) else 64  # the other models of the run may still suit it
-    *inputs, upstream = _noise(device, 255, 12, dim).to(dtype).split([4, 2, 2, 4], dim=1)
-    for window in (None, 3):
+    *inputs, upstream = _noise(device, 255, 12, actor.head_dim).to(dtype).split([4, 2, 2, 4], dim=1)
+    for window, softcap, sinks in ((None, None, []), (3, 2.0, [upstream[0, :, 0]])):
         results = []
         for kind, precision in ((FlashAttention, dtype), (PackedAttention, torch.float32)):
-            query, key, value = (x.to(precision, copy=True).requires_grad_() for x in inputs)
-            output = kind(_SEGMENTS, device)(0, query, key, value, 0.8 * dim**-0.5, window)
-            results.append([output, *torch.autograd.grad(output, (query, key, value), upstream.to(precision))])
+            leaves = [x.to(precision, copy=True).requires_grad_() for x in (*inputs, *sinks)]
+            options: Any = (0.8 * actor.head_dim**-0.5, window, softcap, *leaves[3:])
+            output = kind(_SEGMENTS, device)(0, leaves[0], leaves[1], leaves[2], *options)
+            results.append([output, *torch.autograd.grad(output, leaves[:3], upstream.to(precision))])
         for name, ours, theirs in zip(("outputs", *(f"{x} gradients" for x in "QKV")), *results, strict=True):
             _compare(name, ours, theirs, 1e-4 if dtype == torch.float32 else 0.05)
+
+
+def layer_kernels(actor: ModelSpec, device: torch.device) -> None:
+    """A miniature of the actor, in float32, where rounding cannot hide a fault or send a token to other experts."""
+    samples = SampleBatch.of([Sample(0, [3, 4, 5], list(range(10, 30)), [True] * 20)])
+    objective = Objective(loss_for=lambda _: lambda _, outputs: logprobs_or_scores(outputs).sum())
+    spec, results = replace(_miniature(actor), trained=True, frozen=()), []
+    for paths in (FastPaths(layer_kernels=True), FastPaths()):
+        network = Network(spec, fast=paths)
+        network.fill(network, InitialWeights(network, lambda _: None), device, torch.float32)
+        outputs, loss = network(pack(samples, [[0]], device), objective)
+        gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
+        results.append((logprobs_or_scores(outputs), torch.cat([gradient.flatten() for gradient in gradients])))
+    for name, ours, theirs in zip(("outputs", "gradients"), *results, strict=True):
+        _compare(name, (ours - theirs).norm() / theirs.norm(), torch.zeros(()), 1e-3)
 
 
 def generation(actor: ModelSpec, device: torch.device, dtype: torch.dtype, fast: FastPaths) -> None:

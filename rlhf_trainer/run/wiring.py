@@ -8,13 +8,14 @@ from rlhf_trainer.generation.engine import Engine
 from rlhf_trainer.generation.scheduler import Stops
 from rlhf_trainer.kernels.paths import PORTABLE, FastPaths
 from rlhf_trainer.learner.learner import Learner, Scorer
-from rlhf_trainer.learner.memory import Budgets, scoring_tokens
+from rlhf_trainer.learner.memory import Budgets, kept_cache_tokens, scoring_tokens
 from rlhf_trainer.learner.settings import Execution, Training, compute_dtype
 from rlhf_trainer.models.spec import ModelSpecs
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rollout.generated import GeneratedRollouts
 from rlhf_trainer.rollout.source import RolloutSource
 from rlhf_trainer.run.inputs import Inputs
+from rlhf_trainer.run.specs import memory_settings
 from rlhf_trainer.steps.base import Models, Trainer
 from rlhf_trainer.steps.checks import Checks
 from rlhf_trainer.steps.offline import OfflineTrainer
@@ -67,7 +68,9 @@ def make_rollouts(run: Run) -> GeneratedRollouts:
     config, inputs, actor = run.config, run.inputs, run.models.actor
     assert inputs.episodes is not None and inputs.rewards is not None
     stops = Stops(inputs.stop_ids, config.rollout.stop, inputs.tokenizer.decode)
-    engine = Engine(actor, stops, run.budgets.kv_cache_tokens)
+    longest = int(inputs.train.lengths.max())
+    kept = kept_cache_tokens(memory_settings(config), run.mesh, inputs.specs, run.budgets, longest)
+    engine = Engine(actor, stops, run.budgets.kv_cache_tokens, kept)
     tokens = scoring_tokens(config.update.microbatch_tokens, run.mesh.device)
     inputs.rewards.load_models(replace(actor.execution, microbatch_tokens=tokens))
     return GeneratedRollouts(

@@ -12,12 +12,11 @@ from rlhf_trainer.kernels.paths import FastPaths
 from rlhf_trainer.parallel.mesh import open_mesh
 from rlhf_trainer.run.fast_paths import choose_fast_paths
 from tests.generation.test_generation import assert_same
-from tests.kernels.helpers import REQUESTS, TERM, generate, gradient, load, make_engine, microbatch
-from tests.support.models import ARCHITECTURES
+from tests.kernels.helpers import ALL, REQUESTS, TERM, generate, gradient, load, make_engine, microbatch
+from tests.support.models import ARCHITECTURES, DENSE, HYBRIDS, MIXTURES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA; run `make gpu-check`")
 
-ALL = FastPaths(head_kernels=True, flash_attention=True, sampling_kernel=True, paged_cache=True, cuda_graphs=True)
 ALL_IN_FLOAT32 = replace(ALL, flash_attention=False)
 
 
@@ -27,7 +26,7 @@ def mesh():
         yield opened
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, *DENSE, *MIXTURES])
 def test_every_probe_passes(mesh, tiny_model, arch):
     chosen, notes = choose_fast_paths(mesh, Config(model={"name": tiny_model(arch), "dtype": "bfloat16"}))
     assert chosen == ALL, notes
@@ -36,10 +35,11 @@ def test_every_probe_passes(mesh, tiny_model, arch):
 @pytest.mark.parametrize(
     ("arch", "sampling"), [("qwen3", Sampling(0.8)), ("mistral", Sampling(1.0, 40, 0.9)), ("gpt2", Sampling(0.0))]
 )
-def test_graphs_draw_the_portable_tokens_before_and_after_an_update(mesh, tiny_model, arch, sampling):
+@pytest.mark.parametrize("kept_tokens", [0, 10_000])
+def test_graphs_draw_the_portable_tokens_before_and_after_an_update(mesh, tiny_model, arch, sampling, kept_tokens):
     actor = load(tiny_model(arch), mesh, fast=ALL_IN_FLOAT32)
     portable = load(tiny_model(arch), mesh)
-    engines = make_engine(actor), make_engine(portable)
+    engines = make_engine(actor, kept_tokens=kept_tokens), make_engine(portable)
     # Enough sequences to shrink through several batch sizes.
     requests = [replace(REQUESTS[i // 8], id=i, seed=i) for i in range(40)]
     for _ in range(2):
@@ -49,7 +49,7 @@ def test_graphs_draw_the_portable_tokens_before_and_after_an_update(mesh, tiny_m
             ours.data = theirs.data.clone()  # at a new address
 
 
-@pytest.mark.parametrize("arch", ["qwen3", "mistral", "gpt_neox"])
+@pytest.mark.parametrize("arch", ["qwen3", "mistral", "gpt_neox", "gemma2"])
 def test_a_fast_microbatch_is_as_near_to_float32_as_a_portable_one(mesh, tiny_model, arch):
     results = []
     for paths, dtype in ((FastPaths(), "float32"), (FastPaths(), "bfloat16"), (ALL, "bfloat16")):
@@ -59,8 +59,9 @@ def test_a_fast_microbatch_is_as_near_to_float32_as_a_portable_one(mesh, tiny_mo
         assert (fast - exact).norm() < 2 * (portable - exact).norm() < 0.2 * exact.norm()
 
 
-def test_a_microbatch_never_waits_for_the_device(mesh, tiny_model):
-    actor = load(tiny_model("qwen3"), mesh, "bfloat16", ALL)
+@pytest.mark.parametrize("arch", ["qwen3", "gpt_oss", "deepseek_v3", *HYBRIDS])
+def test_a_microbatch_never_waits_for_the_device(mesh, tiny_model, arch):
+    actor = load(tiny_model(arch), mesh, "bfloat16", ALL)
     microbatch(actor)  # the first one compiles and connects
     torch.cuda.set_sync_debug_mode("error")
     try:

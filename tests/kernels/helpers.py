@@ -6,13 +6,15 @@ from rlhf_trainer import Config
 from rlhf_trainer.generation.engine import Engine
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.generation.scheduler import Stops
-from rlhf_trainer.kernels.paths import PORTABLE
+from rlhf_trainer.kernels.paths import PORTABLE, FastPaths
 from rlhf_trainer.learner.learner import LossTerm
 from rlhf_trainer.models.heads import Objective
 from rlhf_trainer.packing import pack, upload
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import Request, Sample
 from tests.support.learners import load_learner
+
+ALL = FastPaths(**{name: name != "few_rows" for name in vars(PORTABLE)})
 
 # A page and a part, exactly a page, and one token. Responses cross pages and bursts, and one has a single token.
 PROMPTS = [[256, *b"more than a page of prompt"], [256, *b"exactly one pag"], [256]]
@@ -38,8 +40,8 @@ def load(folder, mesh, dtype="float32", fast=PORTABLE):
     return load_learner(config, mesh, 64, fast)
 
 
-def make_engine(actor, cache_tokens=10_000):
-    return Engine(actor, Stops(range(128, 140), (), str), cache_tokens)
+def make_engine(actor, cache_tokens=10_000, kept_tokens=0):
+    return Engine(actor, Stops(range(128, 140), (), str), cache_tokens, kept_tokens)
 
 
 def generate(engine, sampling=None, requests=REQUESTS):
@@ -63,21 +65,3 @@ def microbatch(actor):
 def gradient(actor):
     gradients = (parameter.grad for parameter in actor.network.parameters())
     return torch.cat([(g.to_local() if hasattr(g, "to_local") else g).flatten() for g in gradients])
-
-
-def plain_varlen(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, **_):
-    """What `varlen_attn` computes: a sequence's last query is in line with its last key."""
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32
-    assert all(x.stride(-1) == 1 for x in (query, key, value))
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
-    assert max(queries) <= most_queries and max(keys) <= most_keys
-    left, right = (side if side >= 0 else torch.inf for side in window_size)
-    outputs = []
-    for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
-        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        scores = (
-            torch.einsum("qhd,khd->hqk", q, k).mul(scale).masked_fill((behind > left) | (-behind > right), -torch.inf)
-        )
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
-    return torch.cat(outputs)

@@ -8,15 +8,13 @@ import torch
 from rlhf_trainer import Config
 from rlhf_trainer.errors import RunError, UsageError
 from rlhf_trainer.generation import paged_runner, sampler
-from rlhf_trainer.kernels import decoding, head, sampling
+from rlhf_trainer.kernels import attention, decoding, gates, head, sampling, thresholds
 from rlhf_trainer.kernels.paths import FastPaths
-from rlhf_trainer.models import flash
 from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Axis, Mesh, open_mesh
 from rlhf_trainer.run import fast_paths, probes
 from rlhf_trainer.run import start as run
 from rlhf_trainer.run.fast_paths import VARIABLE, choose_paths, gpu_probes
-from tests.kernels.helpers import plain_varlen
 from tests.kernels.test_paths import Uncaptured
 from tests.support.models import ARCHITECTURES
 from tests.support.toy import train_toy
@@ -30,13 +28,13 @@ def probes_for(folder, mesh=None, dtype="float32", **settings):
 
 def test_sound_paths_are_chosen_and_one_that_fails_is_not(tiny_model):
     fast, notes = choose_paths(Mesh(), probes_for(tiny_model("qwen2")))  # a CPU has no graphs
-    assert fast == FastPaths(head_kernels=True, sampling_kernel=True, paged_cache=True)
+    assert fast == FastPaths(head_kernels=True, layer_kernels=True, sampling_kernel=True, paged_cache=True)
     assert notes[0].startswith("The fast path cuda_graphs failed (")
-    assert notes[1:] == ["Fast paths: head_kernels, sampling_kernel, paged_cache."]
+    assert notes[1:] == ["Fast paths: head_kernels, layer_kernels, sampling_kernel, paged_cache."]
 
 
-def _late_by_one(query, key, value, cache, table, positions, scale, window, sound=decoding.paged_attention_):
-    return sound(query, key, value, cache, table, (positions - 1).clamp(min=0), scale, window)
+def _late_by_one(query, key, value, cache, table, positions, *rest, sound=decoding.paged_attention_):
+    return sound(query, key, value, cache, table, (positions - 1).clamp(min=0), *rest)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +42,8 @@ def _late_by_one(query, key, value, cache, table, positions, scale, window, soun
     [
         ("head_kernels", head, "logit_gradient_", lambda logits, *_: logits.fill_(torch.nan)),
         ("sampling_kernel", sampling, "best_candidates", lambda z, k, _, f: sampler.best_candidates(z, k, 0, f)),
+        ("sampling_kernel", thresholds, "threshold", lambda logits, *_: logits.amax(1)),
+        ("layer_kernels", gates.Gate, "backward", lambda _, upstream: (upstream, upstream, None)),
         ("paged_cache", decoding, "paged_attention_", _late_by_one),
     ],
 )
@@ -55,15 +55,17 @@ def test_a_wrong_kernel_is_caught(tiny_model, monkeypatch, name, module, functio
     assert notes[0].startswith(f"The fast path {name} disagreed with the portable one (")
 
 
-def test_the_flash_probe_takes_rounding_but_not_an_ignored_window(monkeypatch):
-    def rounded(query, key, value, *rest, **options):
-        return plain_varlen(query.float(), key.float(), value.float(), *rest, **options).bfloat16()
+def test_the_flash_probe_takes_rounding_but_not_an_ignored_window(tiny_model, monkeypatch):
+    actor, sound = read_spec(tiny_model("qwen3"), "model.name"), attention.Attention.apply
 
-    monkeypatch.setattr(flash, "varlen_attn", rounded)
-    probes.flash_attention(128, CPU, torch.bfloat16)
-    monkeypatch.setattr(flash, "varlen_attn", lambda *inputs, **kw: rounded(*inputs, **kw | {"window_size": (-1, 0)}))
+    def rounded(query, key, value, *rest):  # the interpreter has no bfloat16
+        return sound(query.float(), key.float(), value.float(), *rest).bfloat16()
+
+    monkeypatch.setattr(attention.Attention, "apply", rounded)
+    probes.flash_attention(actor, CPU, torch.bfloat16)
+    monkeypatch.setattr(attention.Attention, "apply", lambda *inputs: rounded(*inputs[:-2], None, inputs[-1]))
     with pytest.raises(probes.Disagreement):
-        probes.flash_attention(128, CPU, torch.bfloat16)
+        probes.flash_attention(actor, CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -97,9 +99,13 @@ def test_only_paths_that_suit_the_run_are_tried(tiny_model):
     folder = tiny_model()
     assert list(probes_for(folder, dtype="bfloat16")) == [name for name in vars(FastPaths()) if name != "few_rows"]
     assert "flash_attention" not in probes_for(folder)
-    assert "cuda_graphs" not in probes_for(folder, Mesh(tp=Axis(2)))
-    assert list(probes_for(folder, algorithm="sft")) == ["head_kernels"]
-    assert list(probes_for(tiny_model("gemma2"), dtype="bfloat16")) == ["head_kernels", "sampling_kernel"]
+    assert "cuda_graphs" in probes_for(folder, Mesh(tp=Axis(2)))
+    assert list(probes_for(folder, algorithm="sft")) == ["head_kernels", "layer_kernels"]
+    assert list(probes_for(tiny_model("bloom"), dtype="bfloat16")) == [
+        "head_kernels",
+        "layer_kernels",
+        "sampling_kernel",
+    ]
 
 
 def _choose_with_a_fault_on_rank_one():
