@@ -27,8 +27,9 @@ _LIMITS = {
     r".*(d_state|state_size)|hidden_size_per_layer_input": 8,
     r"attn_logit_softcapping|swiglu_limit|clip_qkv": 1.0,
     r"final_logit_softcapping|logits_soft_cap": 2.0,
-    r"max_position_embeddings|n_positions|max_seq_len": 512,
 }
+# What the proof's samples need, even if the model itself has less.
+_FIXED = {"vocab_size": VOCABULARY} | dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 512)
 
 
 def shrink(hf_config: Any, trust_remote_code: bool = False, *, real_heads: bool = False) -> Any:
@@ -92,6 +93,8 @@ def _narrow(config: Any, real_heads: bool) -> None:
     )
 
     def narrowed(name: str, value: Any) -> Any:
+        if name in _FIXED and isinstance(value, int) and value > 0:
+            return _FIXED[name]
         if (
             inner
             and isinstance(value, int)

@@ -20,6 +20,7 @@ from rlhf_trainer.errors import UsageError
 from rlhf_trainer.models.architecture import repeated_layers
 from rlhf_trainer.models.experts import is_experts
 from rlhf_trainer.models.plans import Block, Leaf, Part, plan_layer
+from rlhf_trainer.models.recurrence import is_delta_net
 from rlhf_trainer.models.spec import ModelSpec
 from rlhf_trainer.parallel import collectives
 from rlhf_trainer.parallel.mesh import Axis
@@ -73,10 +74,8 @@ def shard_body(body: Any, spec: ModelSpec, axis: Axis, sequence: bool) -> Shards
         if sequence:
             _sum_gradients([layer], summed)
             for child in (child for child in layer.children() if all(child is not b.module for b in blocks)):
-                if next(child.children(), None) is not None and not hasattr(
-                    child, "base_layer"
-                ):  # it may look along the sequence
-                    _wrap(child, join, split)
+                if next(child.children(), None) is not None and not hasattr(child, "base_layer"):
+                    _wrap(child, join, split)  # it may look along the sequence
                 else:  # a norm sees only some tokens on each rank, so each rank has only a part of its gradient
                     _sum_gradients(child.modules(), summed)
     if sequence:
@@ -103,9 +102,8 @@ def _shard_block(block: Block, axis: Axis) -> Shards:
     summed = partial(collectives.sum_gradient, axis=axis)
 
     def span(part: Part, offset: int = 0) -> Span:
-        units = {"head": share.query, "kv_head": share.kv}.get(part.kind) or even_spans(part.units, axis.size)[
-            axis.rank
-        ]
+        heads = {"head": share.query, "kv_head": share.kv}
+        units = heads.get(part.kind) or even_spans(part.units, axis.size)[axis.rank]
         return offset + units[0] * part.size // part.units, offset + units[1] * part.size // part.units
 
     shards: Shards = {}
@@ -142,6 +140,9 @@ def _recount_heads(block: Block, share: HeadShare) -> None:
     counts = dict.fromkeys(("num_heads", "num_attention_heads", "n_heads"), heads)
     counts |= {"num_key_value_heads": kv_heads, "num_kv_heads": kv_heads, "num_key_value_groups": heads // kv_heads}
     counts["split_size"] = getattr(module, "split_size", 0) * heads // block.heads
+    if is_delta_net(module):
+        counts |= {"num_v_heads": heads, "value_dim": heads * module.head_v_dim}
+        counts |= {"num_k_heads": kv_heads, "key_dim": kv_heads * module.head_k_dim}
     vars(module).update({name: count for name, count in counts.items() if name in vars(module)})
     if hasattr(module, "qkv_proj") and hasattr(module, "config"):
         module.config = copy(module.config)

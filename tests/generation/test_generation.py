@@ -22,9 +22,9 @@ REQUESTS = [Request(i, PROMPTS[i // 3], 12 - i % 2, seed=i) for i in range(9)]
 STOP_TOKENS = frozenset(range(128, 150))
 
 
-def generate(folder, *, mesh=None, cache_tokens=10_000, sampling=None, strings=(), fast=PORTABLE):
+def generate(folder, *, mesh=None, cache_tokens=10_000, prefill_tokens=24, sampling=None, strings=(), fast=PORTABLE):
     config = Config(model={"name": folder})
-    actor = load_scorer(config, mesh or Mesh(), 24, fast)
+    actor = load_scorer(config, mesh or Mesh(), prefill_tokens, fast)
     engine = Engine(actor, Stops(STOP_TOKENS, strings, tiny_tokenizer().decode), cache_tokens)
     done = []
     with engine.open(sampling or Sampling(0.8), len(REQUESTS), 33) as generator:
@@ -89,5 +89,5 @@ def test_a_model_on_its_own_attention_decodes_in_batches(tiny_model, monkeypatch
         "__init__",
         partialmethod(lambda self, body, _, build: build(self, body, False), build=Lockstep.__init__),
     )
-    assert_same(generate(tiny_model(OTHER_ARCHITECTURE)), expected)  # also without a cache
+    assert_same(generate(tiny_model(OTHER_ARCHITECTURE), prefill_tokens=64), expected)  # also without a cache
     assert min(rows) >= 3 and max(rows) > 3  # a group, and groups with other prompts

@@ -128,7 +128,7 @@ def test_the_least_tensor_parallelism_that_fits_is_recommended(llama_7b):
 
 def test_only_layouts_that_the_model_allows_are_listed(tiny_model):
     assert [layout.tp for layout in layouts(config_for(tiny_model("mistral")), 8, 10)] == [1, 2, 4]
-    assert [layout.tp for layout in layouts(config_for(tiny_model("gemma2")), 8, 10)] == [1]
+    assert [layout.tp for layout in layouts(config_for(tiny_model("mamba")), 8, 10)] == [1]
 
 
 def test_auto_budgets_are_the_largest_that_fit(llama_7b, monkeypatch):

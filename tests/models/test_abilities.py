@@ -52,6 +52,11 @@ def test_a_fallback_gives_the_same_run_under_tensor_parallelism(lab, settings, a
     assert_same_run(lab.run(settings, patch=partial(without, ability), tp=2, sequence=True), lab.run(settings))
 
 
+def test_recurrent_layers_are_split_without_packing_too(lab, settings):
+    settings |= {"model.name": lab.model("qwen3_5_text")}
+    assert_same_run(lab.run(settings, patch=partial(without, "packing"), tp=2, sequence=True), lab.run(settings))
+
+
 def test_without_tensor_parallelism_the_rest_stays(lab, settings):
     assert_same_run(lab.run(settings, patch=partial(without, "tensor_parallelism")), lab.run(settings))
 
@@ -69,8 +74,8 @@ def test_without_a_fallback_the_model_is_refused_by_name(tiny_model, ability, tp
 
 
 def test_a_head_is_checked_on_the_weights_where_no_miniature_runs(tiny_model, monkeypatch):
+    capped = reading.read_spec(tiny_model("gemma2"), "model.name")  # first, since its result is remembered
     monkeypatch.setattr("rlhf_trainer.models.proof.shrink", lambda *_: 1 / 0)
-    capped = reading.read_spec(tiny_model("gemma2"), "model.name")
     capped = replace(capped, abilities=prove(capped.hf_config))
     assert capped.abilities.fused_head is None and "ZeroDivisionError" in capped.abilities.reasons["packing"]
     monkeypatch.setattr("rlhf_trainer.models.network.find_logit_transform", lambda _: (1.0, None))
@@ -112,7 +117,7 @@ ATTENTION = {"packing", "batched_decoding"}
         ("gemma2", dropped("softcap"), ATTENTION),
         ("gemma3_text", dropped("sliding_window"), ATTENTION),
         ("gpt_oss", dropped("s_aux"), ATTENTION | {"routing_replay"}),
-        ("qwen3_5_text", leaking_state, {"packing", "tensor_parallelism"}),  # its split heads need packing
+        ("qwen3_5_text", leaking_state, {"packing"}),
         ("qwen3_5_text", patched("cache.RowCache.copy_row", lambda *_: None), {"batched_decoding"}),
         ("gemma2", patched("network.find_logit_transform", lambda _: (1.0, None)), {"fused_head"}),
         ("qwen3", patched("sharding._sum_gradients", lambda *_: None), {"tensor_parallelism"}),
@@ -136,6 +141,10 @@ def test_a_recurrence_of_another_kind_is_not_packed_and_the_run_says_so(lab, cap
     run = lab.run({"model.name": lab.model("mamba"), "algorithm": "grpo", "rollout.samples_per_prompt": 2, "steps": 1})
     assert "off: packing, batched decoding, as the log-probs differ" in " ".join(capsys.readouterr().out.split())
     assert_matches_plain(run)
+
+
+def test_a_model_that_is_smaller_than_the_miniature_loses_nothing():
+    assert not prove(AutoConfig.for_model("gpt2", n_positions=8, vocab_size=13, n_layer=1)).reasons
 
 
 def test_the_proof_leaves_the_random_state_alone():

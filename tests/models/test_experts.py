@@ -103,7 +103,7 @@ def test_an_update_of_the_experts_adapters_is_that_of_plain_peft(lab):
 
     base = lab.model("mixtral")
     (_, model), (run, _) = after(1), after(2)
-    loss = plain.next_token_loss(model, plain.Texts(run.config, run.config.data.train).samples("completion", 7, 8))
+    loss = plain.next_token_loss(model, plain.Texts(run.config, run.config.data.train).samples("completion", 7, 14))
     loss.backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.requires_grad])
     assert (run.metrics[1]["train/loss"], run.metrics[1]["actor/grad_norm"]) == pytest.approx(

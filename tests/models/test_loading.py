@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf_trainer import UsageError
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
+from rlhf_trainer.models import reading
+from rlhf_trainer.models.proof import find_abilities
 from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.samples import SampleBatch
@@ -22,7 +25,14 @@ from tests.support.models import EOS, VOCABULARY, tiny_tokenizer
 
 IDS = [256, *b"a lazy dog", EOS]
 UP = "model.layers.1.mlp.up_proj.weight"
-both_paths = pytest.mark.parametrize("arch", ["llama", "gemma2"])  # by layer, and whole
+
+
+@pytest.fixture(params=["by layer", "whole"])
+def arch(request, monkeypatch):
+    if request.param == "by layer":
+        return "llama"
+    monkeypatch.setattr(reading, "find_abilities", lambda *c: replace(find_abilities(*c), loading_by_layer=False))
+    return "gemma2"
 
 
 def rewritten(source, target, changes, file="model.safetensors", **config):
@@ -50,7 +60,6 @@ def plain(folder):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
-@both_paths
 @pytest.mark.parametrize("stored", ["another head", "the same twice", "the head alone"])
 def test_the_files_decide_whether_a_head_is_tied(tiny_model, tmp_path, arch, stored):
     model = plain(tiny_model(arch))
@@ -73,7 +82,6 @@ def test_a_head_under_a_stale_tie_is_exported(lab, tmp_path, capsys):
     assert torch.equal(plain(final).lm_head.weight, plain(lab.model("mistral")).lm_head.weight)
 
 
-@both_paths
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize(("tensor", "message"), [(None, f"no tensor {UP}"), (torch.ones(2, 2), f"{UP} has the shape")])
 def test_no_tensor_is_made_up(tiny_model, tmp_path, arch, file, tensor, message):
@@ -81,7 +89,6 @@ def test_no_tensor_is_made_up(tiny_model, tmp_path, arch, file, tensor, message)
         load(rewritten(tiny_model(arch), tmp_path / "model", {UP: tensor}, file))
 
 
-@both_paths
 def test_an_untied_head_is_needed_by_a_policy_and_not_by_a_critic(tiny_model, tmp_path, arch):
     folder = edited(tiny_model(arch), tmp_path / "model", tie_word_embeddings=False)
     with pytest.raises(UsageError, match=r"no tensor lm_head\.weight"):
@@ -90,7 +97,6 @@ def test_an_untied_head_is_needed_by_a_policy_and_not_by_a_critic(tiny_model, tm
     assert not notes and not critic.network.head.weight.any()
 
 
-@both_paths
 def test_a_tensor_that_is_left_over_is_named(tiny_model, tmp_path, arch):
     extra = {"v_head.summary.weight": torch.ones(1, 4), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(2)}
     _, (note,) = load(rewritten(tiny_model(arch), tmp_path / "model", extra))
