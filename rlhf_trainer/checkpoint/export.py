@@ -37,7 +37,7 @@ from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network, Reader
 from rlhf_trainer.models.proof import find_abilities
 from rlhf_trainer.models.spec import ModelSpec
-from rlhf_trainer.models.weights import InitialWeights
+from rlhf_trainer.models.weights import InitialWeights, in_base_model
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.parallel.shards import Shard
 
@@ -131,7 +131,7 @@ def _reader(network: Network, files: ShardReader) -> Reader:
     def read(name: str, shard: Shard) -> Tensor:
         if name.startswith(UNTOUCHED):
             key = name.removeprefix(UNTOUCHED)
-            saved = f"body.{key.partition('.')[2]}"  # format 1 may have it
+            saved = in_base_model(key)  # format 1 may have it
             return files.read("weight", saved, shard) if saved in files.names else initial.untouched(key, shard)
         known = network.shards.get(name, shard)
         if known.shape[:1] < shard.shape[:1] and len(shard.shape) == 2:  # the embedding, with an added pad token

@@ -7,6 +7,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -17,6 +18,12 @@ from transformers import (
 def is_wrapper(hf_config: Any) -> bool:
     """Whether the language model sits inside a multimodal one."""
     return hf_config.get_text_config() is not hf_config and type(hf_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def keeps_towers(hf_config: Any) -> bool:
+    """Whether transformers' causal LM of this config is the multimodal model itself."""
+    causal = is_wrapper(hf_config) and MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
+    return bool(causal) and causal is MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(hf_config)]
 
 
 def language_model_class(hf_config: Any) -> Any:

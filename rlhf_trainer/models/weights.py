@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from rlhf_trainer.models.architecture import decoder_of, empty_model, language_model_class
+from rlhf_trainer.models.architecture import decoder_of, empty_model, keeps_towers, language_model_class
 from rlhf_trainer.models.conversion import Grown, by_model_key
 from rlhf_trainer.models.files import ADAPTER_CONFIG, Stored, base_of, find_file, stored_tensors
 from rlhf_trainer.models.lora import base_name, is_adapter
@@ -37,19 +37,24 @@ class InitialWeights:
         shards = network.shards | network.stored_buffers() | {_HEAD: network.shards[names[network.head.weight]]}
         self._shapes = {base_name(name): shard.shape for name, shard in shards.items() if not is_adapter(name)}
         self._keys = {name: network.key(name) for name in self._shapes}
+        self._built = {name: network.get_buffer(name) for name in network.stored_buffers()}
+        # A draw is seeded by its place in transformers' causal LM, which for some models includes the vision tower.
+        self._drawn_as = in_base_model(self._paths["body"]) if keeps_towers(network.spec.hf_config) else "body"
 
     def __call__(self, name: str, shard: Shard) -> Tensor:
         spec, name = self._spec, base_name(name)
         if (name == _HEAD and spec.head == "score" and self._head_is_new()) or ".lora_B" in name:
             return torch.zeros(shard.local_shape)
+        if spec.random_init and name in self._built:
+            return shard.cut(self._built[name])
         if is_adapter(name) or spec.random_init:
-            return shard.cut(self._draw(name, shard.shape))
+            return shard.cut(self._draw(name.replace("body", self._drawn_as, 1), shard.shape))
         return shard.cut(self._sources[name])
 
     def untouched(self, key: str, shard: Shard) -> Tensor:
         """A part of the model that the network leaves out, such as a vision tower, by transformers' name for it."""
         if self._spec.random_init:
-            return shard.cut(self._draw(key, shard.shape))
+            return shard.cut(self._draw(in_base_model(key), shard.shape))
         return shard.cut(self._source([key], shard.shape))
 
     def contradict_tie(self) -> bool:
@@ -128,6 +133,11 @@ class InitialWeights:
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         unexpected = {key for key in unused if not any(re.search(pattern, key) for pattern in ignored)}
         return found | {key: stored[key] for key in unused - others}, unexpected
+
+
+def in_base_model(key: str) -> str:
+    """From transformers' key of a multimodal model to its name in a network whose body is the whole base model."""
+    return f"body.{key.partition('.')[2]}"
 
 
 def _score_heads(spec: ModelSpec) -> tuple[str, ...]:

@@ -14,8 +14,10 @@ from rlhf_trainer import UsageError
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
 from rlhf_trainer.models import reading
+from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.proof import find_abilities
 from rlhf_trainer.models.reading import read_spec
+from rlhf_trainer.models.weights import InitialWeights
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import Sample
@@ -189,3 +191,10 @@ def test_a_token_past_the_embedding_is_refused_only_where_it_is_used(lab, tmp_pa
         lab.run(settings | {"algorithm": "sft", "data.train": str(rows)})
     with pytest.raises(UsageError, match=f"an observation holds the token with id {VOCABULARY}"):
         lab.run(settings | {"rollout.environment": f"{__name__}:Moody", "rollout.max_new_tokens": 40})
+
+
+def test_a_random_model_keeps_the_buffers_that_its_code_gives_it(tiny_model):
+    network = Network(replace(read_spec(tiny_model("deepseek_v3"), "model.name"), random_init=True))
+    ((name, shard),) = network.stored_buffers().items()
+    network.get_buffer(name).fill_(2.0)
+    assert InitialWeights(network)(name, shard).tolist() == [2.0] * 6
