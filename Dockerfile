@@ -5,8 +5,9 @@
 ARG CUDA=13.0.1
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04
 
+# Without the InfiniBand libraries, NCCL falls back to TCP between hosts.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:/opt/rlhf-trainer/launch:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
@@ -17,7 +18,8 @@ RUN pip install "torch==${TORCH}"
 
 ARG EXTRAS=deepspeed,lora,math,wandb,tensorboard
 COPY . /opt/rlhf-trainer
-RUN pip install "/opt/rlhf-trainer[${EXTRAS}]"
+RUN grep --invert-match '^torch==' /opt/rlhf-trainer/constraints.txt > /tmp/constraints.txt \
+    && pip install --constraint /tmp/constraints.txt "/opt/rlhf-trainer[${EXTRAS}]"
 
 WORKDIR /workspace
 ENV HF_HOME=/workspace/.cache/huggingface

@@ -21,15 +21,13 @@ from rlhf_trainer.learner.memory import choose_budgets, kept_cache_tokens
 from rlhf_trainer.learner.settings import compute_dtype
 from rlhf_trainer.parallel.mesh import Mesh, open_mesh
 from rlhf_trainer.run.fast_paths import choose_fast_paths
-from rlhf_trainer.run.performance import matmul_rate
+from rlhf_trainer.run.performance import matmul_rate, peak_rate
 from rlhf_trainer.run.specs import memory_settings, read_specs
 from rlhf_trainer.run.wiring import execution_for, training_for
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.steps.experience import Experience
 from rlhf_trainer.steps.objectives import ActorSettings, Minibatch, policy_term
 from rlhf_trainer.types import Request, Sample
-
-PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.0, "NVIDIA H200": 989.0}  # dense bfloat16, from the data sheets
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ def measure_generate(prompts: torch.Tensor, load: Workload, dtype: torch.dtype) 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy size that runs on a CPU, to try the script")
-    parser.add_argument("--peak-tflops", type=float, help="the card's dense bfloat16 rate; known for H100 SXM and H200")
+    parser.add_argument("--peak-tflops", type=float, help="the card's dense bfloat16 rate; known for the common ones")
     options = parser.parse_args(arguments)
     load = TINY if options.tiny else Workload()
     torch.manual_seed(0)
@@ -149,7 +147,7 @@ def main(arguments: list[str] | None = None) -> None:
         fast, notes = choose_fast_paths(mesh, config)
         dtype = compute_dtype(config.model.dtype, device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        peak = options.peak_tflops or PEAK_TFLOPS.get(name)
+        peak = options.peak_tflops or (peak_rate(device, dtype) or 0) / 1e12
         ours = measure_ours(config, mesh, fast, prompts.tolist(), load)
         generate_s = measure_generate(prompts.to(device), load, dtype)
         report = {

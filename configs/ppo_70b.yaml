@@ -28,7 +28,7 @@ rollout: {prompts_per_step: 1024, max_new_tokens: 1024}
 kl: {reward_coef: 0.001}
 advantage: {lam: 1.0}
 update: {minibatches: 4}
-optimizer: {lr: 5e-7, warmup_steps: 5}
+optimizer: {lr: 5e-7, warmup_steps: 10}  # the actor is frozen for the first 5
 critic: {lr: 5e-6, pretrain_steps: 5}
 parallel: {tp: 8, sequence: true, timeout_s: 3600}
 checkpoint: {every: 10}

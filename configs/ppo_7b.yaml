@@ -1,4 +1,4 @@
-# PPO for Qwen2.5-7B-Instruct on GSM8K, on 8 GPUs of 80 GB: tp=2 x dp=4.
+# PPO for Qwen2.5-7B-Instruct on GSM8K, on 8 GPUs of 80 GB, all data-parallel.
 # This recipe has not been run at its full size, so its settings are a starting point.
 #
 #   rlhf-trainer check ppo_7b --devices 8
@@ -29,6 +29,5 @@ advantage: {lam: 1.0}
 update: {minibatches: 4}
 optimizer: {lr: 1e-6}
 critic: {lr: 1e-5, pretrain_steps: 5}
-parallel: {tp: 2}
 checkpoint: {every: 20}
 eval: {every: 10, temperature: 0}

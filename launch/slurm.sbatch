@@ -2,9 +2,11 @@
 # Train under Slurm, across pre-emptions and time limits. From the project's folder:
 #   sbatch --nodes 4 --gpus-per-node 8 --time 24:00:00 launch/slurm.sbatch CONFIG [key=value ...]
 # The warning signal comes 600 s before the limit, which must hold one step and one checkpoint.
+# --mem=0 asks for all of a node's memory, which --exclusive alone does not.
 #SBATCH --job-name=rlhf-trainer
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600

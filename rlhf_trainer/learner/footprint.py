@@ -20,7 +20,7 @@ from rlhf_trainer.parallel.shards import Shard
 from rlhf_trainer.parallel.vocab import CHUNK_LOGITS
 
 # Before any model is loaded: the interpreter with its libraries, or the CUDA context with NCCL's buffers.
-_RUNTIME_BYTES = {"cpu": 2**29, "cuda": 3 * 2**29}
+RUNTIME_BYTES = {"cpu": 2**29, "cuda": 3 * 2**29}
 _LOGIT_COPIES = 3  # of a chunk, while its statistics are taken
 _SAMPLER_COPIES = 4  # of a row's logits, with the noise
 
@@ -89,7 +89,7 @@ class Footprint:
         self._actor = self._models[0]
         self._transposes = specs.actor.hf_config.model_type == "gpt2"  # a copy of its layers, for few_rows
         self._adapted = specs.actor.lora is not None
-        self._resident = _RUNTIME_BYTES[device.kind] + sum(map(self._state, self._models))
+        self._resident = RUNTIME_BYTES[device.kind] + sum(map(self._state, self._models))
 
     def training(self, tokens: int, several: bool = True) -> int:
         """The peak with one or `several` micro-batches of `tokens` an update. The models take turns."""

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.learner.footprint import Device, Footprint, MemorySettings
+from rlhf_trainer.learner.footprint import RUNTIME_BYTES, Device, Footprint, MemorySettings
 from rlhf_trainer.learner.settings import Execution, compute_dtype
 from rlhf_trainer.models.network import ShardedModule
 from rlhf_trainer.models.spec import ModelSpecs
@@ -145,7 +145,9 @@ def _smallest_device(mesh: Mesh, dtype: torch.dtype) -> Device:
 
 def _own_bytes(device: torch.device, local_ranks: int) -> int:
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        # Less what NCCL and others hold beyond the estimate's allowance; in whole GiB, so that launches choose alike.
+        free, total = torch.cuda.mem_get_info(device)
+        return min(total, ((free + torch.cuda.memory_reserved(device)) >> 30 << 30) + RUNTIME_BYTES["cuda"])
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # a container's limit, which reads "max" where there is none
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import socket
 import time
 import uuid
 from contextlib import suppress
@@ -35,6 +36,34 @@ def share_cores() -> None:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if local_ranks > 1 and not _user_chose_threads():
         torch.set_num_threads(max(1, usable_cores() // local_ranks))
+
+
+def follow_nccl_interface() -> None:
+    """By itself gloo binds the address of the host's name, which other hosts often cannot reach."""
+    rule = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    if not rule or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    # NCCL's rule lists prefixes; after `=` they are whole names, and after `^` those to avoid.
+    wanted, avoided, exact = rule.lstrip("^=").split(","), rule.startswith("^"), "=" in rule[:2]
+    for name, addresses in sorted(psutil.net_if_addrs().items(), key=lambda item: (item[0] == "lo", item[0])):
+        listed = name in wanted if exact else name.startswith(tuple(wanted))
+        if listed != avoided and any(address.family in (socket.AF_INET, socket.AF_INET6) for address in addresses):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+            return
+
+
+def shutdown_notes() -> list[str]:
+    """For the log, if the launcher cannot be told to wait for a checkpoint."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return []
+    from torch.distributed.launcher import LaunchConfig
+
+    if hasattr(LaunchConfig, "shutdown_timeout"):
+        return []
+    return [
+        f"The torchrun of torch {torch.__version__} kills the ranks 30 s after a signal to it, which may not hold a "
+        "step and a checkpoint. To stop the run safely, signal a rank itself, or use torch 2.13."
+    ]
 
 
 def return_large_buffers() -> None:

@@ -14,7 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.parallel.launcher import claim_device, join_launch, return_large_buffers, share_cores
+from rlhf_trainer.parallel.launcher import (
+    claim_device,
+    follow_nccl_interface,
+    join_launch,
+    return_large_buffers,
+    share_cores,
+)
 
 T = TypeVar("T")
 
@@ -109,6 +115,15 @@ def launched_processes() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def _connect(axis: Axis, device: torch.device, each_pair: bool) -> None:
+    """NCCL takes its buffers at first use, from memory that torch's cache would have filled by then."""
+    values = torch.zeros(axis.size, 2**20 // axis.size, device=device)
+    axis.sum_(values)
+    axis.gather(values[0])
+    if each_pair and axis.size > 1:
+        dist.all_to_all_single(torch.empty_like(values), values, group=axis.group)
+
+
 @contextmanager
 def open_mesh(tp: int, timeout_s: float) -> Iterator[Mesh]:
     """Join the launcher's processes. Neighbouring ranks are tensor-parallel peers, so that they share a host."""
@@ -119,10 +134,10 @@ def open_mesh(tp: int, timeout_s: float) -> Iterator[Mesh]:
             f"Launch a multiple of {tp}, as in: torchrun --nproc-per-node {tp} -m rlhf_trainer train …"
         )
     device = claim_device()
-    if device.type == "cpu":
-        share_cores()
-        if size > 1:
-            return_large_buffers()
+    share_cores()  # beside a GPU too, for an optimizer that is offloaded
+    follow_nccl_interface()
+    if device.type == "cpu" and size > 1:
+        return_large_buffers()
     # Only a backstop: the run's watchdog ends a stall first, and can name the stage.
     timeout = timedelta(seconds=2 * timeout_s + 60)
     ours = not dist.is_initialized()
@@ -137,7 +152,7 @@ def open_mesh(tp: int, timeout_s: float) -> Iterator[Mesh]:
         for ranks in (grid, grid.T):
             groups.append(dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=timeout)[0])
         data = Axis(size // tp, rank // tp, groups[1])
-        yield Mesh(
+        mesh = Mesh(
             device,
             tp=Axis(tp, rank % tp, groups[0]),
             batch=data,
@@ -146,6 +161,9 @@ def open_mesh(tp: int, timeout_s: float) -> Iterator[Mesh]:
             world=Axis(size, rank, dist.group.WORLD),
             store=dist.distributed_c10d._get_default_store(),
         )
+        for axis in (mesh.tp, data, mesh.world) if device.type == "cuda" else ():
+            _connect(axis, device, each_pair=axis is data)
+        yield mesh
     except BaseException:
         if ours and device.type == "cuda" and size > 1:
             # An orderly end of NCCL waits for the other ranks, which may never come.

@@ -52,7 +52,9 @@ class GeneratedRollouts:
             rollout, wait_for_scores = self._draw(progress, len(rounds) * wanted)
             with self.stage("reward"):
                 scores, groups = wait_for_scores(), rollout.samples.by_group()
-            rounds.append(scores.metrics | {"reward/flat_groups": fmean(map(scores.is_flat, groups))})
+            drawn = len(rollout.samples.responses.values) + int(rollout.samples.prompt_lengths.sum())
+            flat = fmean(map(scores.is_flat, groups))
+            rounds.append(scores.metrics | {"reward/flat_groups": flat, "rollout/drawn_tokens": drawn})
             useful = [group for group in groups if not scores.is_flat(group)][:missing]
             kept.append(join_rollouts([(rollout, scores, [index for group in useful for index in group])], {}))
             missing -= len(useful)
@@ -111,5 +113,5 @@ def _merge(rounds: list[Metrics]) -> Metrics:
     merged = {"rollout/rounds": float(len(rounds))}
     for name in sorted(set().union(*rounds)):
         values = [metrics[name] for metrics in rounds if name in metrics]
-        merged[name] = sum(values) if name.endswith(("/unscored", "/errors")) else fmean(values)
+        merged[name] = sum(values) if name.endswith(("/unscored", "/errors", "/drawn_tokens")) else fmean(values)
     return merged

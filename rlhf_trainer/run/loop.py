@@ -119,7 +119,7 @@ def _timed_step(run: Run, trainer: Trainer, progress: Progress) -> StepResult:
     start = time.perf_counter()
     result = trainer.step(progress)
     result.metrics.update(run.models.actor.routing.take_metrics())
-    result.metrics.update(performance_metrics(run, result.samples, time.perf_counter() - start))
+    result.metrics.update(performance_metrics(run, result, time.perf_counter() - start))
     return result
 
 

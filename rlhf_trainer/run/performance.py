@@ -8,13 +8,16 @@ from functools import cache
 import torch
 
 from rlhf_trainer.run.wiring import Run
-from rlhf_trainer.samples import SampleBatch
+from rlhf_trainer.steps.base import StepResult
 from rlhf_trainer.types import Metrics
 
+# Dense bfloat16, from the data sheets, by a part of the name that the driver gives. The first match counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
-def performance_metrics(run: Run, samples: SampleBatch, seconds: float) -> Metrics:
+
+def performance_metrics(run: Run, result: StepResult, seconds: float) -> Metrics:
     """Collective."""
-    mesh = run.mesh
+    mesh, samples, dtype = run.mesh, result.samples, run.models.actor.execution.dtype
     own = (run.supervisor.seconds | {"step": seconds}, run.models.take_flops(), _peak_bytes(mesh.device))
     times, flops, peaks = zip(*mesh.world.gather_objects(own), strict=True)
     # A rank that is early waits in the next stage, so the slowest rank's time is a stage's cost.
@@ -25,13 +28,21 @@ def performance_metrics(run: Run, samples: SampleBatch, seconds: float) -> Metri
     for stage, value in stages.items() if tokens else ():
         metrics[f"timing_per_token_ms/{stage}"] = 1000 * value / (responses if stage == "gen" else tokens)
     device_seconds = stages["step"] * mesh.world.size
+    if peak := peak_rate(mesh.device, dtype):
+        metrics["perf/mfu_peak"] = sum(flops) / device_seconds / peak
     return metrics | {
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": stages["step"],
-        "perf/throughput": tokens / device_seconds,
-        "perf/mfu": sum(flops) / device_seconds / matmul_rate(mesh.device, run.models.actor.execution.dtype),
+        "perf/throughput": result.metrics.get("rollout/drawn_tokens", tokens) / device_seconds,
+        "perf/mfu": sum(flops) / device_seconds / matmul_rate(mesh.device, dtype),
         "perf/max_memory_gb": max(peaks) / 1e9,
     }
+
+
+def peak_rate(device: torch.device, dtype: torch.dtype) -> float | None:
+    """FLOP/s by the data sheet, where that is known."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
+    return next((1e12 * rate for part, rate in _PEAK_TFLOPS.items() if part in name and "MIG" not in name), None)
 
 
 @cache

@@ -17,6 +17,7 @@ from rlhf_trainer.config.schema import ParallelConfig
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.learner.memory import choose_budgets
 from rlhf_trainer.models.spec import ModelSpecs
+from rlhf_trainer.parallel.launcher import shutdown_notes
 from rlhf_trainer.parallel.mesh import Mesh, launched_processes, open_mesh
 from rlhf_trainer.run import saving
 from rlhf_trainer.run.blank_rows import blank_row_notes
@@ -57,7 +58,7 @@ def train(
     with started(config, rewards, dataset) as (mesh, supervisor, inputs), ExitStack() as stack:
         with supervisor.stage("load"):
             stack.enter_context(lock_output_dir(config.output_dir, mesh))
-            notes = list(inputs.notes)
+            notes = [*inputs.notes, *shutdown_notes()]
             checkpoint = Checkpoints(config, mesh).latest(notes.append)
             names = [spec.name for spec in inputs.specs.all()]
             saving.check_output_dir(config.output_dir, [*names, *(source.model for source in config.reward.sources)])

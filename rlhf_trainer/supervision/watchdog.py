@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 import psutil
+import torch
 
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.supervision import heartbeat
@@ -66,7 +67,7 @@ class Watchdog:
         self.verdict = None
 
     def _watch(self) -> None:
-        work, polled, idle_s = _Work(), time.monotonic(), 0.0
+        work, polled, idle_s = _Work(self._mesh.device), time.monotonic(), 0.0
         while not self._done.wait(POLL_S):
             if work.advanced() and self._stage() in BULK_STAGES:
                 heartbeat.beat()
@@ -121,14 +122,20 @@ class Watchdog:
 class _Work:
     """Whether this process computes or moves data, as a download or a tokenizer does and a deadlock does not."""
 
-    def __init__(self) -> None:
-        self._process = psutil.Process()
+    def __init__(self, device: torch.device) -> None:
+        self._process, self._device = psutil.Process(), device
         self._last = self._read()
 
     def advanced(self) -> bool:
         before, self._last = self._last, self._read()
         seconds, cpu_seconds, moved = (new - old for new, old in zip(self._last, before, strict=True))
-        return cpu_seconds > 0.2 * seconds or moved > 100_000 * seconds
+        return (cpu_seconds > 0.2 * seconds and not self._device_busy()) or moved > 100_000 * seconds
+
+    def _device_busy(self) -> bool:
+        """A process that waits for its GPU, as in a collective that hangs, keeps a core spinning."""
+        with suppress(RuntimeError):  # a fault of the device, which the run's own thread reports
+            return self._device.type == "cuda" and not torch.cuda.default_stream(self._device).query()
+        return True
 
     def _read(self) -> tuple[float, float, float]:
         moved = 0

@@ -1,13 +1,16 @@
 """Joining a launch: the layout of ranks, restarts on a used store, and each rank's threads."""
 
 import os
+import socket
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.launcher import LaunchConfig
 
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.parallel import launcher
@@ -91,3 +94,30 @@ def test_accelerates_cpu_flag_is_obeyed_on_a_host_with_gpus(monkeypatch):
         launcher.claim_device()
     monkeypatch.setenv("ACCELERATE_USE_CPU", "True")
     assert launcher.claim_device() == torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("rule", "own", "chosen"),
+    [
+        ("eth", None, "eth1"),
+        ("=ib0,eth", None, "ib0"),
+        ("^docker,eth", None, "ib0"),
+        ("^=docker0", None, "eth1"),
+        ("wlan", None, None),
+        ("eth", "lo", "lo"),
+    ],
+)
+def test_gloo_uses_the_interface_that_nccl_does(monkeypatch, rule, own, chosen):
+    up, down = ([SimpleNamespace(family=family)] for family in (socket.AF_INET, psutil.AF_LINK))
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"lo": up, "docker0": up, "eth0": down, "eth1": up, "ib0": up})
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": rule} | ({"GLOO_SOCKET_IFNAME": own} if own else {}))
+    launcher.follow_nccl_interface()
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == chosen
+
+
+def test_a_torchrun_that_cannot_wait_for_a_checkpoint_is_named(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "some")
+    monkeypatch.setattr(LaunchConfig, "shutdown_timeout", None, raising=False)
+    assert launcher.shutdown_notes() == []
+    monkeypatch.delattr(LaunchConfig, "shutdown_timeout")
+    assert "30 s after a signal" in launcher.shutdown_notes()[0]

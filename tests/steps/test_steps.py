@@ -111,6 +111,8 @@ def test_resampling_keeps_the_first_groups_that_differ(tmp_path, max_rounds, kep
     (metrics,) = train_toy(tmp_path, settings, rewards=[varied_on_three_prompts])
     lines = read_lines(tmp_path / "rollouts" / "step_000001.jsonl")
     assert [line["prompt"].split()[1] for line in lines[::8]] == kept and metrics["rollout/rounds"] == rounds
+    drawn = metrics["perf/throughput"] * metrics["perf/time_per_step"]
+    assert drawn == pytest.approx(metrics["rollout/drawn_tokens"]) and drawn > metrics["perf/total_num_tokens"]
 
 
 def test_per_token_rewards_count_in_resampling(tmp_path):

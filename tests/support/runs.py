@@ -84,10 +84,10 @@ class Run:
 
 
 class Lab:
-    """Trains each distinct run once a session."""
+    """Trains each distinct run once a session. With `apart`, even a run of one rank has a process of its own."""
 
-    def __init__(self, folder, ranks, tiny_model):
-        self._folder, self._ranks, self._tiny_model = folder, ranks, tiny_model
+    def __init__(self, folder, ranks, tiny_model, apart=False):
+        self._folder, self._ranks, self._tiny_model, self._apart = folder, ranks, tiny_model, apart
         self._runs = {}
         self.data = str(folder / "rows.jsonl")
         words = ["red", "fox", "ran", "over", "a", "lazy", "old", "dog", "at", "noon"] * 2
@@ -113,7 +113,7 @@ class Lab:
         if key not in self._runs:
             folder = self._folder / f"run_{len(list(self._folder.iterdir()))}"
             config = Config.model_validate(_nested(settings | {"output_dir": str(folder)}))
-            if dp * tp == 1:
+            if dp * tp == 1 and not self._apart:
                 _train(config, patch)
             else:
                 self._ranks.run(dp * tp, _train, config, patch)
