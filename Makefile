@@ -1,6 +1,7 @@
 PYTHON ?= python3
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
+GPU_REPORT ?= runs/gpu-check.txt
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -44,8 +45,7 @@ gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA device.')"; \
 	$(PYTHON) -m tests.gpu.wheels unpack "$$site"; \
 	export PYTHONPATH="$(CURDIR):$$site$${PYTHONPATH:+:$$PYTHONPATH}" CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0}; \
-	$(PYTHON) -m pytest -ra tests/kernels/test_kernels.py tests/gpu; \
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m tests.gpu.check $(GPU_REPORT)
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class FsdpBackend(Backend):
             network.fill(unit, partial(self._read_own, read), mesh.device, self._dtype)
             shard(unit)
             heartbeat.beat()
+        if mesh.shard.size > 1 and mesh.device.type == "cuda":  # each gather overlaps the layer before it
+            units: list[Any] = [network, *network.layers()]
+            for unit, following in pairwise(units):
+                unit.set_modules_to_forward_prefetch([following])
         self._trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         counted = {name for name in self._trained if network.shards[name].owned}
         if training is not None:

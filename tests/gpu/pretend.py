@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -29,6 +30,7 @@ _READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal
 _COPIES = {aten.copy_, aten._foreach_copy_, aten._to_copy}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _FREE = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view}
+_places = {}  # by storage; a weak reference keeps its address from being used again
 _real_device = Tensor.device.__get__
 
 
@@ -38,7 +40,9 @@ def _storage(tensor):
 
 def _place(tensor):
     real = _real_device(tensor)
-    return getattr(_storage(tensor), "place", CPU) if real == CPU and tensor.layout == torch.strided else real
+    return (
+        _places.get(StorageWeakRef(_storage(tensor)), CPU) if real == CPU and tensor.layout == torch.strided else real
+    )
 
 
 def _tensors(tree):
@@ -107,7 +111,7 @@ class Card(TorchDispatchMode):
         old = {_storage(x) for x in inputs if x.layout == torch.strided}
         for tensor in (x for x in _tensors(result) if x.layout == torch.strided):
             if _storage(tensor) not in old or _place(tensor) == _EITHER:
-                _storage(tensor).place = place
+                _places[StorageWeakRef(_storage(tensor))] = place
         if outputs is not None:
             outputs += [x.detach() for x in _tensors(result)]
         return result
@@ -193,8 +197,9 @@ class Card(TorchDispatchMode):
                 flat[storage].copy_(wide[storage])
 
         def checked(executor, *args, **kwargs):
-            if CPU in map(_place, _tensors(args)):
-                raise ValueError(f"A pointer argument of {executor.fn.__name__} cannot be accessed from Triton")
+            for name, given in zip(executor.arg_names, args, strict=False):
+                if isinstance(given, Tensor) and _place(given) == CPU:
+                    raise ValueError(f"The pointer {name} of {executor.fn.__name__} cannot be accessed from Triton")
             self.counts["launches"] += 1
             with _disable_current_modes(), self.aside(), torch.no_grad():
                 if self._graph:

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, suppress
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -198,6 +199,14 @@ def test_work_without_beats_counts_only_in_bulk_stages(stage, stalls, tmp_path):
     except RunError:
         stalled = True
     assert stalled == stalls
+
+
+@pytest.mark.parametrize("idle", [True, False])
+def test_spinning_while_the_gpu_is_busy_is_no_work(monkeypatch, idle):
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda _: SimpleNamespace(query=lambda: idle))
+    work = watchdog._Work(torch.device("cuda"))
+    monkeypatch.setattr(work, "_read", lambda: tuple(a + b for a, b in zip(work._last, (1, 1, 0), strict=True)))
+    assert work.advanced() == idle
 
 
 def raise_cuda_error():
