@@ -93,6 +93,8 @@ def examine(model_type):
     for name, value in LEFT_OPEN.items():
         if vars(text).get(name, 0) is None:
             setattr(text, name, value or text.hidden_size // text.num_attention_heads)
+    if vars(text).get("num_key_value_heads", 0) is None:
+        text.num_key_value_heads = text.num_attention_heads
     if hasattr(config, "is_decoder") and not config.is_encoder_decoder:
         config.is_decoder = True  # as a checkpoint for generation has it
     start = time.perf_counter()

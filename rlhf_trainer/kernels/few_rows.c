@@ -44,11 +44,57 @@ void product(const float *x, const float *weight, const float *bias, float *pane
   }
 }
 
-// The same for each expert, whose rows end at its entry of `ends`. An expert without rows is not fetched.
-void grouped_product(const float *x, const float *weight, const int *ends, float *panels, float *out,
+// An expert has too few rows to fill a vector, so here the lanes run along the inputs.
+#ifdef __AVX512F__
+enum { WIDTH = 16, ROWS = 4 };
+#else
+enum { WIDTH = 8, ROWS = 3 };
+#endif
+enum { TILE = 4, CHUNK = 16 * TILE };  // outputs: at a time, and for one thread
+typedef float Wide __attribute__((vector_size(4 * WIDTH), aligned(4)));
+
+static inline __attribute__((always_inline)) float total(Wide wide) {
+  typedef float Four __attribute__((vector_size(16)));
+  union { Wide whole; Four parts[WIDTH / 4]; } split = {wide};
+  Four sum = split.parts[0];
+  for (int part = 1; part < WIDTH / 4; part++) sum += split.parts[part];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+static inline __attribute__((always_inline)) void dots(
+    const float *x, const float *tile, float *out, int rows, long inputs, long outputs) {
+  Wide sums[ROWS][TILE] = {0};
+  long whole = inputs - inputs % WIDTH;
+  for (long i = 0; i < whole; i += WIDTH) {
+    for (int line = 0; line < TILE * WIDTH; line += 16) __builtin_prefetch(tile + TILE * (inputs + i) + 1024 + line);
+    for (int output = 0; output < TILE; output++)
+      for (int row = 0; row < rows; row++)
+        sums[row][output] += *(const Wide *)(x + row * inputs + i) * *(const Wide *)(tile + output * inputs + i);
+  }
+  for (int row = 0; row < rows; row++)
+    for (int output = 0; output < TILE; output++) {
+      float sum = total(sums[row][output]);
+      for (long i = whole; i < inputs; i++) sum += x[row * inputs + i] * tile[output * inputs + i];
+      out[row * outputs + output] = sum;
+    }
+}
+
+// The product for each expert, whose rows end at its entry of `ends`. An expert without rows is not fetched.
+// There are at least TILE outputs.
+void grouped_product(const float *x, const float *weight, const int *ends, float *out,
                      long experts, long inputs, long outputs, long threads) {
-  for (long expert = 0, start = 0; expert < experts; start = ends[expert++])
-    if (ends[expert] > start)
-      product(x + start * inputs, weight + expert * outputs * inputs, 0, panels, out + start * outputs,
-              ends[expert] - start, inputs, outputs, threads);
+#pragma omp parallel for num_threads(threads) schedule(guided, 4) collapse(2)
+  for (long expert = 0; expert < experts; expert++)
+    for (long first = 0; first < outputs; first += CHUNK)
+      for (long start = first; start < first + CHUNK && start < outputs; start += TILE)
+        for (long row = expert ? ends[expert - 1] : 0; row < ends[expert]; row += ROWS) {
+          long output = start + TILE > outputs ? outputs - TILE : start;  // the last tile overlaps the one before
+          const float *own = x + row * inputs, *tile = weight + (expert * outputs + output) * inputs;
+          float *result = out + row * outputs + output;
+          long left = ends[expert] - row;
+          if (left >= ROWS) dots(own, tile, result, ROWS, inputs, outputs);
+          else if (left == 3) dots(own, tile, result, 3, inputs, outputs);
+          else if (left == 2) dots(own, tile, result, 2, inputs, outputs);
+          else dots(own, tile, result, 1, inputs, outputs);
+        }
 }

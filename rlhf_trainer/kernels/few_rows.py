@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_ROWS = 96  # beyond this, torch's own product is as fast
-_PANEL, _BLOCK = 16, 6  # as in few_rows.c
+_MOST_ROWS, _MOST_ROWS_AN_EXPERT = 96, 16  # beyond these, torch's own product is as fast
+_PANEL, _BLOCK, _TILE = 16, 6, 4  # as in few_rows.c
 # Nothing is linked, so OpenMP resolves to the copy that torch has loaded: two thread pools would fight for the cores.
 _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fPIC", "-shared", "-nostdlib"]
 
@@ -40,11 +40,12 @@ def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 def grouped(otherwise: Callable[..., Tensor], x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Each expert's rows, which end at its entry of `ends`, times its [outputs, inputs] matrix, without gradients."""
     experts, outputs, inputs = weight.shape
-    if len(x) > _MOST_ROWS * experts or outputs < _BLOCK or not weight.is_contiguous() or x.dtype != torch.float32:
+    fits = len(x) <= _MOST_ROWS_AN_EXPERT * experts and outputs >= _TILE and weight.is_contiguous()
+    if not fits or not x.dtype == weight.dtype == torch.float32:
         return otherwise(x, weight, ends)
     assert x.shape[1:] == (inputs,) and ends.shape == (experts,) and ends.dtype == torch.int32
-    x, panels, out = x.contiguous(), x.new_empty(len(x) + _PANEL, inputs), x.new_empty(len(x), outputs)
-    pointers = (tensor.data_ptr() for tensor in (x, weight, ends, panels, out))
+    x, out = x.contiguous(), x.new_empty(len(x), outputs)
+    pointers = (tensor.data_ptr() for tensor in (x, weight, ends, out))
     _compiled().grouped_product(*pointers, experts, inputs, outputs, torch.get_num_threads())
     return out
 
@@ -58,6 +59,6 @@ def _compiled() -> ctypes.CDLL:
         if done.returncode:
             raise RuntimeError(f"{command[0]} could not compile it: {done.stderr}")
         loaded = ctypes.CDLL(str(library))
-    for function in (loaded.product, loaded.grouped_product):
-        function.argtypes, function.restype = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 4, None
+    for function, pointers in ((loaded.product, 5), (loaded.grouped_product, 4)):
+        function.argtypes, function.restype = [ctypes.c_void_p] * pointers + [ctypes.c_long] * 4, None
     return loaded

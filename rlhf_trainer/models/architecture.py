@@ -14,6 +14,8 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
 
 def is_wrapper(hf_config: Any) -> bool:
     """Whether the language model sits inside a multimodal one."""
@@ -54,13 +56,22 @@ def decoder_of(model: Any) -> Any:
     return decoder.model if hasattr(decoder, "lm_head") and hasattr(decoder, "model") else decoder
 
 
+def embedding_of(decoder: Any) -> Any:
+    try:
+        return decoder.get_input_embeddings()
+    except NotImplementedError:  # a mere shell around the decoder of an encoder-decoder model
+        return decoder.decoder.get_input_embeddings()
+
+
 def path_of(module: nn.Module, model: nn.Module) -> str:
     return next(path for path, other in model.named_modules() if other is module)
 
 
 def repeated_layers(body: nn.Module) -> list[nn.Module]:
+    """A tower inside the body may have more of them, so a list of blocks that is the body's own child comes first."""
     lists = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(1 for _ in layers.modules()), default=[]))
+    own = [each for each in lists if each in body.children() and any(list(layer.children()) for layer in each)]
+    return list(max(own or lists, key=lambda layers: sum(1 for _ in layers.modules()), default=[]))
 
 
 def find_logit_transform(hf_config: Any) -> tuple[float, float | None]:
@@ -74,4 +85,4 @@ def find_logit_transform(hf_config: Any) -> tuple[float, float | None]:
 
     scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
     scale /= (setting("logits_scaling") or 1.0) * (setting("logits_mup_width_multiplier") or 1.0)
-    return scale, setting("final_logit_softcapping") or setting("logits_soft_cap")
+    return scale, next(filter(None, map(setting, LOGIT_CAPS)), None)

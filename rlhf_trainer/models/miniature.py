@@ -8,25 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlhf_trainer.models.architecture import decoder_of, empty_model, is_wrapper, repeated_layers
+from rlhf_trainer.models.architecture import LOGIT_CAPS, decoder_of, empty_model, is_wrapper, repeated_layers
 from rlhf_trainer.models.spec import EXPERTS_PER_TOKEN, head_dim_of
 
 VOCABULARY = 263
 _HEADS, _HEAD_DIM = 4, 32
 _OF_A_HEAD = r"(?!mamba_).*(head_dim|head_size|rotary_dim|kv_channels)"
 _MOST_PARAMETERS = 10**8
+_SHALLOW = 8  # layers
+_DEPTH = r"depth|(num|n)_(hidden_)?(layers?|blocks)|encoder_layers"
 # The most that a setting may be, by its name.
 _LIMITS = {
     r".*vocab_size.*": VOCABULARY,
     r".*_token_id|.*_index": 2,
     r".*(intermediate_size|intermediate_dim|ffn_dim|ffn_hidden_size|n_inner|d_ff|dff|mlp_dim).*|.*lora_rank": 24,
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
-    "|".join([*EXPERTS_PER_TOKEN, "n_group", "n_groups", "mamba_n_groups"]): 2,
+    "|".join([*EXPERTS_PER_TOKEN, "n_group", "n_groups", "mamba_n_groups", "num_expert_group", "index_num_heads"]): 2,
     r"topk_group|first_k_dense_replace": 1,
-    r"(sliding_|attention_)?window(_size)?|.*chunk_size|index_topk|floor_scale|(linear_num|index_n)_heads": 4,
+    r"(sliding_|attention_)?window(_size)?|.*chunk_size|index_topk|floor_scale|linear_num_heads": 4,
+    r"index_n_heads": 32,  # with few, their rectified scores would tie at zero
     r".*(d_state|state_size)|hidden_size_per_layer_input": 8,
     r"attn_logit_softcapping|swiglu_limit|clip_qkv": 1.0,
-    r"final_logit_softcapping|logits_soft_cap": 2.0,
+    "|".join(LOGIT_CAPS): 2.0,
 }
 # What the proof's samples need, even if the model itself has less.
 _FIXED = {"vocab_size": VOCABULARY} | dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 512)
@@ -36,18 +39,18 @@ def shrink(hf_config: Any, trust_remote_code: bool = False, *, real_heads: bool 
     """The miniature's config. With `real_heads`, a head is as wide as in the model, which matters to a kernel."""
     config = deepcopy(hf_config)
     text = config.get_text_config()
-    if is_wrapper(config):  # the other parts never run
-        for part in (getattr(config, name) for name in config.sub_configs):
-            for name in ("depth", "num_hidden_layers") if part is not None and part is not text else ():
-                if isinstance(vars(part).get(name), int):
-                    setattr(part, name, 1)
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if part is not None and part is not text:  # a tower, which never runs
+            vars(part).update(dict.fromkeys(_depths(part), 1))
     _narrow(text, real_heads)
-    kinds = _layer_kinds(config, trust_remote_code)
-    shallow, depth = deepcopy(config), max([2, *(kinds.index(kind) + 1 for kind in kinds)])
-    if depth < len(kinds):
+    lists = list(_by_layer(text))
+    kinds = _layer_kinds(config, lists, trust_remote_code)
+    enough = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    # A kind that only the last layers have is also at the end of a shallower model.
+    for depth in [enough] if enough <= _SHALLOW else [*range(2, _SHALLOW + 1), enough]:
         with suppress(Exception):  # some count their layers in ways of their own
-            _keep_layers(shallow.get_text_config(), depth)
-            if set(_layer_kinds(shallow, trust_remote_code)) >= set(kinds):
+            _keep_layers((shallow := deepcopy(config)).get_text_config(), depth)
+            if depth < len(kinds) and set(_layer_kinds(shallow, lists, trust_remote_code)) >= set(kinds):
                 return shallow
     return config
 
@@ -59,13 +62,15 @@ def random_model(config: Any, trust_remote_code: bool = False, seed: int = 0) ->
     if sum(parameter.numel() for parameter in used.parameters()) > _MOST_PARAMETERS:
         raise NotImplementedError("it stays too large")
     generator = torch.Generator().manual_seed(seed)
+    # Smaller norm weights keep a deep miniature from magnifying rounding.
+    gain = min(_SHALLOW / max(len(repeated_layers(decoder_of(model))), 1), 1) ** 0.5
     for module in used.modules():
         for name, parameter in module.named_parameters(recurse=False):
             values = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() > 1:
                 values *= parameter.shape[-1] ** -0.5
             else:
-                values = 0.3 * values + (name == "weight")
+                values = (0.3 * values + (name == "weight")) * gain
             module._parameters[name] = nn.Parameter(values)
         for name, buffer in module.named_buffers(recurse=False):
             if name.endswith("bias") and buffer.dim() == 1 and buffer.is_floating_point():  # a router's
@@ -149,24 +154,31 @@ def _by_layer(config: Any) -> dict[str, Any]:
     return {name: value for name, value in lists.items() if len(value) == config.num_hidden_layers}
 
 
+def _depths(config: Any) -> list[str]:
+    return [name for name, value in vars(config).items() if re.fullmatch(_DEPTH, name) and isinstance(value, int)]
+
+
 def _keep_layers(config: Any, depth: int) -> None:
+    synonyms = [name for name in _depths(config) if getattr(config, name) == config.num_hidden_layers]
     vars(config).update({name: value[:depth] for name, value in _by_layer(config).items()})
     overrides = {layer: settings for layer, settings in _take_overrides(config).items() if layer < depth}
     config.num_hidden_layers = depth
+    vars(config).update(dict.fromkeys(synonyms, depth))
     if overrides:
         config.per_layer_config = overrides
 
 
-def _layer_kinds(config: Any, trust_remote_code: bool) -> list[str]:
-    """For each layer, all that sets it apart but its number."""
-    lists = _by_layer(config.get_text_config()).values()
+def _layer_kinds(config: Any, by_layer: list[str], trust_remote_code: bool) -> list[str]:
+    """For each layer, all that sets it apart but its number. `by_layer` names the settings with a value for each."""
+    lists = [vars(config.get_text_config())[name] for name in by_layer]
+    lists = [each for each in lists if list(each) != list(range(len(each)))]
 
     def kind(number: int, layer: nn.Module) -> str:
         settings = [
             (type(module), name, value)
             for module in layer.modules()
             for name, value in vars(module).items()
-            if isinstance(value, int | str | None) and not re.search("idx|index|layer_(id|num)", name)
+            if isinstance(value, int | str | None) and not re.search(f"idx|index|layer_(id|num)|{_DEPTH}", name)
         ]
         return repr([settings, [p.shape for p in layer.parameters()], [each[number : number + 1] for each in lists]])
 

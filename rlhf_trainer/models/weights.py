@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from rlhf_trainer.models.architecture import decoder_of, empty_model, keeps_towers, language_model_class
+from rlhf_trainer.models.architecture import decoder_of, embedding_of, empty_model, keeps_towers, language_model_class
 from rlhf_trainer.models.conversion import Grown, by_model_key
 from rlhf_trainer.models.files import ADAPTER_CONFIG, Stored, base_of, find_file, stored_tensors
 from rlhf_trainer.models.lora import base_name, is_adapter
@@ -33,7 +33,7 @@ class InitialWeights:
     def __init__(self, network: Network, note: Callable[[str], None] = lambda text: None) -> None:
         self._spec, self._note, self._paths = network.spec, note, dict(network.paths)
         names = {parameter: name for name, parameter in network.named_parameters()}
-        self._embedding, self._tied = names[network.body.get_input_embeddings().weight], network.tied
+        self._embedding, self._tied = names[embedding_of(network.body).weight], network.tied
         shards = network.shards | network.stored_buffers() | {_HEAD: network.shards[names[network.head.weight]]}
         self._shapes = {base_name(name): shard.shape for name, shard in shards.items() if not is_adapter(name)}
         self._keys = {name: network.key(name) for name in self._shapes}

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -10,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf_trainer import UsageError
+from rlhf_trainer.kernels import few_rows
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Axis
@@ -109,6 +112,17 @@ def test_an_update_of_the_experts_adapters_is_that_of_plain_peft(lab):
     assert (run.metrics[1]["train/loss"], run.metrics[1]["actor/grad_norm"]) == pytest.approx(
         (loss.item(), norm.item()), rel=1e-4
     )
+
+
+@pytest.mark.parametrize("flag", ["-march=native", "-O2"], ids=["the host's vectors", "the narrowest"])
+def test_the_decoding_kernel_multiplies_each_experts_rows_at_any_shape(monkeypatch, flag):
+    monkeypatch.setattr(few_rows, "_FLAGS", [flag if "march" in each else each for each in few_rows._FLAGS])
+    monkeypatch.setattr(few_rows, "_compiled", cache(few_rows._compiled.__wrapped__))
+    counts, generator = torch.tensor([0, 1, 2, 3, 0, 4, 5, 11]), torch.Generator().manual_seed(0)
+    for outputs, inputs in product([4, 7, 65, 130], [1, 16, 37]):
+        x, weight = (torch.randn(*shape, inputs, generator=generator) for shape in ((26,), (8, outputs)))
+        expected = (weight.repeat_interleave(counts, 0).double() @ x.double()[..., None])[..., 0]
+        torch.testing.assert_close(few_rows.grouped(None, x, weight, counts.cumsum(0).int()), expected.float())
 
 
 def test_only_active_experts_count_as_work(tiny_model):
