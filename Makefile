@@ -4,7 +4,7 @@ GPU_ARCH ?= x86_64
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test proofs lint wheel-check benchmark gpu-wheels gpu-check
+.PHONY: quickstart test proofs abilities lint wheel-check benchmark gpu-wheels gpu-check
 
 quickstart: .venv/.base
 	$(BIN)/rlhf-trainer train quickstart
@@ -14,6 +14,9 @@ test: .venv/.dev
 
 proofs: .venv/.dev
 	$(BIN)/pytest -m slow
+
+abilities: .venv/.base
+	$(BIN)/python -m benchmarks.abilities --write docs/models.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -43,7 +43,7 @@ def command(
     from rlhf_trainer.run.inputs import Inputs
 
     with closing(Inputs(checked, Mesh())) as inputs:
-        _show_abilities(inputs)
+        _show_abilities(checked, inputs)
         _show_data(checked, inputs)
         _try_rewards(checked, inputs)
     fits = _show_layouts(checked, devices, gpu_memory, int(inputs.train.lengths.max()))
@@ -60,8 +60,11 @@ def _show_config(config: "Config") -> None:
     say(f"  writes to {config.output_dir}")
 
 
-def _show_abilities(inputs: "Inputs") -> None:
-    for spec in {spec.name: spec for spec in inputs.specs.all()}.values():
+def _show_abilities(config: "Config", inputs: "Inputs") -> None:
+    from rlhf_trainer.run.specs import memory_settings
+
+    judges = [spec for spec in memory_settings(config).reward_models if spec.scores_as_decoder]
+    for spec in {spec.name: spec for spec in (*inputs.specs.all(), *judges)}.values():
         say(f"\nAbilities of {spec.name} ({spec.hf_config.model_type}), tried on a miniature")
         for line in spec.abilities.describe():
             say(f"  {line}")

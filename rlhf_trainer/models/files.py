@@ -107,6 +107,17 @@ def tokenizer_of(name: str) -> str:
     return name if base == name or find_file(name, "tokenizer_config.json") else base
 
 
+def processor_template(name: str) -> str | None:
+    """Some multimodal models keep their chat template only in their processor's file, which no tokenizer reads."""
+    try:
+        path = find_file(name, "chat_template.json")
+        return json.loads(Path(path).read_bytes())["chat_template"] if path else None
+    except OSError:  # the hub cannot be reached
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"chat_template.json of {name} holds no template. Set model.chat_template.") from error
+
+
 def _weights_files(name: str) -> list[str]:
     main = next(filter(None, (find_file(name, filename) for filename in _WEIGHTS + _ADAPTER_WEIGHTS)), None)
     paths = [main]

@@ -45,12 +45,12 @@ def shrink(hf_config: Any, trust_remote_code: bool = False, *, real_heads: bool 
     _narrow(text, real_heads)
     lists = list(_by_layer(text))
     kinds = _layer_kinds(config, lists, trust_remote_code)
-    enough = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
-    # A kind that only the last layers have is also at the end of a shallower model.
-    for depth in [enough] if enough <= _SHALLOW else [*range(2, _SHALLOW + 1), enough]:
+    needed = [kinds.index(kind) + 1 for kind in kinds]
+    early = max([2, *needed[: len(needed) // 2]])  # what only the last layers have, a shallower model ends in too
+    for depth in sorted(each for each in {early, 2 * early, max([2, *needed])} if each < len(kinds)):
         with suppress(Exception):  # some count their layers in ways of their own
             _keep_layers((shallow := deepcopy(config)).get_text_config(), depth)
-            if depth < len(kinds) and set(_layer_kinds(shallow, lists, trust_remote_code)) >= set(kinds):
+            if set(_layer_kinds(shallow, lists, trust_remote_code)) >= set(kinds):
                 return shallow
     return config
 

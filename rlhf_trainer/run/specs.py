@@ -9,7 +9,7 @@ from rlhf_trainer.data.tokenizer import Tokenizer, add_tokens, load_tokenizer
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.learner.footprint import MemorySettings
 from rlhf_trainer.models.architecture import is_wrapper
-from rlhf_trainer.models.files import tokenizer_of
+from rlhf_trainer.models.files import processor_template, tokenizer_of
 from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
@@ -18,9 +18,9 @@ from rlhf_trainer.models.spec import Head, ModelSpec, ModelSpecs, check_layout
 
 def read_tokenizer(model: ModelConfig, name: str | None = None) -> Tokenizer:
     """That of the run's model, or of the model `name`, with the run's changes."""
-    tokenizer = load_tokenizer(
-        tokenizer_of(name or model.name), chat_template=model.chat_template, trust_remote_code=model.trust_remote_code
-    )
+    folder = tokenizer_of(name or model.name)
+    tokenizer = load_tokenizer(folder, chat_template=model.chat_template, trust_remote_code=model.trust_remote_code)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
     add_tokens(tokenizer, model.added_tokens, model.eos_token)
     return tokenizer
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import plain
-from tests.support.models import WRAPPERS
+from tests.support.models import CHAT_TEMPLATE, WRAPPERS, tiny_tokenizer
 
 IDS = torch.tensor([[256, *b"a lazy old dog"]])
 
@@ -39,3 +39,12 @@ def test_adapters_stay_out_of_the_vision_tower(lab):
     applied = peft.PeftModel.from_pretrained(plain.language_model(lab.model("gemma3")), final / "adapter")
     assert not any("vision" in name for name, _ in applied.named_parameters() if "lora" in name)
     torch.testing.assert_close(applied(IDS).logits, plain.language_model(final)(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_template_that_only_the_processor_has_is_used_and_exported(lab, tmp_path):
+    source = shutil.copytree(lab.model("mistral3"), tmp_path / "model")
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    run = lab.run({"algorithm": "reinforce_pp", "model.name": str(source), "data.chat": True, "steps": 1})
+    assert run.rollout(1)[0]["prompt_ids"][-1] == tiny_tokenizer().convert_tokens_to_ids("<assistant>")
+    assert (run.folder / "final" / "chat_template.jinja").read_text() == CHAT_TEMPLATE

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from rlhf_trainer.config.schema import Config
+from rlhf_trainer.models import proof
 from tests.support import plain
 from tests.support.plain_offline import PlainOffline
 from tests.support.plain_online import PlainOnline
@@ -116,20 +117,22 @@ class Lab:
             if dp * tp == 1:
                 _train(config, patch)
             else:
-                self._ranks.run(dp * tp, _train, config, patch)
+                self._ranks.run(dp * tp, _train, config, patch, proof._proven)
             self._runs[key] = Run(config)
         return self._runs[key]
 
     def compare_layout(self, settings, *, memory=None, patch=nullcontext, **layout):
         """Train on `layout`, with the `memory` settings added, and require the results of one process."""
+        alone = self.run(settings, patch=patch)
         run = self.run(settings | (memory or {}), patch=patch, **layout)
-        assert_same_run(run, self.run(settings, patch=patch))
+        assert_same_run(run, alone)
         return run
 
 
-def _train(config, patch):
+def _train(config, patch, proven=()):
     from rlhf_trainer.run.start import train
 
+    proof._proven.update(proven)  # the ranks need not repeat what the test's own process has proven
     with patch():
         train(config)
 
