@@ -5,7 +5,7 @@ GPU_REPORT ?= runs/gpu-check.txt
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test proofs lint wheel-check benchmark gpu-wheels gpu-check
+.PHONY: quickstart test proofs abilities lint wheel-check benchmark gpu-wheels gpu-check
 
 quickstart: .venv/.base
 	$(BIN)/rlhf-trainer train quickstart
@@ -15,6 +15,9 @@ test: .venv/.dev
 
 proofs: .venv/.dev
 	$(BIN)/pytest -m slow
+
+abilities: .venv/.base
+	$(BIN)/python -m benchmarks.abilities --write docs/models.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
