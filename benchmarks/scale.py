@@ -48,7 +48,7 @@ GB = 1e9
 
 
 class RandomEngine:
-    exact_logprobs = False
+    exact_logprobs, prefill_tokens = False, 0
 
     def __init__(self, *_):
         self._waiting, self._random = [], np.random.default_rng(0)

@@ -54,6 +54,11 @@ def at_last_token(sample: Sample) -> Sample:
     )
 
 
+def group_tokens(prompt: int, response: int, samples: int) -> int:
+    """The budget that holds a whole group."""
+    return prompt + samples * (response + prompt // _KV_SHARE)
+
+
 def plan_microbatches(
     samples: SampleBatch,
     chosen: Sequence[int],

@@ -83,6 +83,7 @@ class Request:
     max_new_tokens: int
     seed: int
     stop_ids: frozenset[int] = frozenset()  # beside the model's own
+    continues: bool = False  # a request with this id may follow, whose prompt begins with these tokens
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,13 @@ class Completion:
 class Generator(Protocol):
     """Tokens in, tokens and log-probs out. Tensor-parallel peers must make the same calls in the same order."""
 
+    prefill_tokens: int  # that it has run as prompts so far
+
     def submit(self, request: Request) -> None:
         """Queue a request. Consecutive requests with equal prompts share one prefill."""
+
+    def forget(self, id: int) -> None:
+        """No request will follow the one that `continues` under this id."""
 
     def advance(self) -> list[Completion]:
         """Decode a little further, and return the requests that finished."""

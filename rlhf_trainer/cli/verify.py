@@ -22,7 +22,8 @@ def command(
     overrides: Overrides = None,
     layout: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE,...", help=_LAYOUT_HELP)] = None,
     baseline: Annotated[
-        str | None, typer.Option(metavar="KEY=VALUE,...", help="The layout to compare with; by default tp=1.")
+        str | None,
+        typer.Option(metavar="KEY=VALUE,...", help="The layout to compare with; by default tp=1, if that fits."),
     ] = None,
     steps: Annotated[int, typer.Option(metavar="N", help="Steps on each layout.")] = 2,
     tolerance: Annotated[
@@ -31,13 +32,12 @@ def command(
 ) -> None:
     """Take the same steps on several layouts and compare them. The exit code is 1 if they differ."""
     checked = read_config(config, overrides)
-    if tolerance is None:
-        tolerance = 0.25 if checked.model.dtype == "bfloat16" else 1e-3
-    if steps < 1 or not 0 < tolerance < math.inf:
+    if steps < 1 or not (tolerance is None or 0 < tolerance < math.inf):
         raise UsageError("--steps must be 1 or more, and --tolerance a number above 0.")
 
-    from rlhf_trainer.verify.layouts import choose_layouts, verify
+    from rlhf_trainer.verify.layouts import BFLOAT16_TOLERANCE, choose_layouts, verify
 
+    tolerance = tolerance or (BFLOAT16_TOLERANCE if checked.model.dtype == "bfloat16" else 1e-3)
     first, *others = layouts = choose_layouts(checked, layout or (), baseline)
     show = say if is_first_process() else lambda _: None
     show(f"{steps} step(s) on {len(layouts)} layouts. Largest differences from {first}; tolerance {tolerance:g}.")

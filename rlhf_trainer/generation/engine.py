@@ -9,7 +9,8 @@ from rlhf_trainer.generation.lockstep import LockstepRunner
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.paged_runner import PagedRunner
 from rlhf_trainer.generation.pages import PAGE, pages_for
-from rlhf_trainer.generation.runner import BatchedRunner, Runner
+from rlhf_trainer.generation.row_runner import RowRunner
+from rlhf_trainer.generation.runner import Runner
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.generation.scheduler import Scheduler, Stops
 from rlhf_trainer.learner.learner import Scorer
@@ -47,7 +48,7 @@ class Engine:
             runner = self._runner(sampling, sequences, longest, kept)
             on_exit.callback(runner.close)
             yield Scheduler(runner, self._stops, self._actor.execution.microbatch_tokens, self._actor.network.spec)
-            if isinstance(runner, PagedRunner) and runner.lasting and not runner.running:
+            if isinstance(runner, PagedRunner) and runner.lasting and not (runner.running or runner.parked):
                 self._kept = runner
                 on_exit.pop_all()
 
@@ -56,7 +57,7 @@ class Engine:
         if not self._actor.network.spec.abilities.batched_decoding:
             return LockstepRunner(self._model, sampling, rows)
         if not self._actor.execution.fast.paged_cache:
-            return BatchedRunner(self._model, sampling, rows, longest)
+            return RowRunner(self._model, sampling, rows, longest, self._cache_tokens)
         most, roomy = sequences, 1 << (longest - 1).bit_length()  # the next rollout's prompts may be longer
         if kept:
             most, roomy = max(most, kept.rows), max(roomy, kept.longest)

@@ -24,9 +24,9 @@ class LockstepRunner(Runner):
     """
 
     def __init__(self, model: InferenceModel, sampling: Sampling, rows: int) -> None:
+        super().__init__()
         self._model, self._sampling, self._rows = model, sampling, rows
         self._batches: list[_Batch] = []
-        self.running: list[SequenceState] = []
 
     def room(self) -> int:
         return self._rows - sum(len(batch.members) for batch in self._batches)

@@ -1,6 +1,7 @@
 """The runner for GPUs. Its decode step has fixed shapes and feeds itself, so the host seldom waits for it."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from rlhf_trainer.generation.graphs import Graphs
 from rlhf_trainer.generation.model import InferenceModel
-from rlhf_trainer.generation.pages import PAGE, SCRATCH_PAGE, PagedCache, pages_for
-from rlhf_trainer.generation.runner import Draws, Runner, SequenceState, draw_next, note_routes
+from rlhf_trainer.generation.pages import PAGE, SCRATCH_PAGE, PagedCache, pages_for, slots_of
+from rlhf_trainer.generation.prefill import Prefill
+from rlhf_trainer.generation.runner import Draws, Runner, SequenceState, note_routes
 from rlhf_trainer.generation.sampler import Sampling
-from rlhf_trainer.models.passes import Pass
-from rlhf_trainer.packing import Segment, upload
+from rlhf_trainer.models.attention import key_tokens
+from rlhf_trainer.models.passes import Attend, Pass
+from rlhf_trainer.packing import upload
 
 STEPS_PER_SYNC = 8  # decode steps between two reads by the host; what a sequence draws past its end is thrown away
 _SMALLEST_BATCH = 16
@@ -35,6 +38,7 @@ class PagedRunner(Runner):
         lasting: bool = False,
     ) -> None:
         """A `lasting` one serves many rollouts, so it captures all its graphs in the first."""
+        super().__init__(reuses=True)
         self._model, self.sampling, self._device = model, sampling, model.mesh.device
         self.longest, self._width, self.lasting = longest, pages_for(longest), lasting
         self.rows = rows = max(min(sequences, cache_tokens // longest + _SPARE_ROWS), 1)
@@ -42,7 +46,6 @@ class PagedRunner(Runner):
         self._tables: dict[SequenceState, list[int]] = {}
         self._graphs = Graphs(self._device) if model.fast.cuda_graphs else None
         self._prepared: set[Sampling] = set()
-        self.running: list[SequenceState] = []
         # All that a step reads and writes. A row is: last token, its position, the last position, the seed, the pages.
         self._state = torch.zeros(rows, 4 + self._width, dtype=torch.long, device=self._device)
         self._drawn = torch.zeros(rows, 2, device=self._device)  # token and log-prob
@@ -52,16 +55,15 @@ class PagedRunner(Runner):
         return self.rows - len(self.running)
 
     def admits(self, group: list[SequenceState], after: list[list[SequenceState]]) -> int:
-        def own(members: list[SequenceState]) -> int:
-            return max(max(_pages(member, _HEADROOM) for member in members) - members[0].length // PAGE, 1)
-
-        free = self._cache.free_pages - sum(self._lacks(sequence, _HEADROOM) for sequence in self.running)
-        free -= sum(members[0].length // PAGE + len(members) * own(members) for members in after)
-        alone = not self.running and not after  # the cache always holds one sequence
-        return min(super().admits(group, after), max((free - group[0].length // PAGE) // own(group), alone))
+        wanted = sum(self._lacks(sequence, _HEADROOM) for sequence in self.running) + _shared_pages(group)
+        wanted += sum(_shared_pages(other) + len(other) * _own_pages(other) for other in after)
+        if alone := not self.running and not after:  # the cache always holds one sequence
+            self._forget_until(wanted + len(group) * _own_pages(group), but=group[0].source)
+        return min(super().admits(group, after), max((self._cache.free_pages - wanted) // _own_pages(group), alone))
 
     def evict(self) -> list[SequenceState]:
         evicted, lacking = [], [self._lacks(sequence, STEPS_PER_SYNC) for sequence in self.running]
+        self._forget_until(sum(lacking))
         while sum(lacking) > self._cache.free_pages:
             lacking.pop()
             evicted.append(self.running[-1])
@@ -71,36 +73,33 @@ class PagedRunner(Runner):
         return evicted
 
     def prefill(self, groups: list[list[SequenceState]]) -> Draws:
-        tokens: list[tuple[int, int]] = []
-        writes: list[tuple[int, int]] = []  # (packed token, slot)
-        segments, last = [], []
-        for group in groups:
-            prompt, start = group[0].request.prompt_ids + group[0].ids, len(tokens)
-            tables = self._cache.reserve(len(prompt), len(group))
-            self._tables.update(zip(group, tables, strict=True))
-            for member, table in enumerate(tables):
-                own = range(len(prompt) // PAGE * PAGE if member else 0, len(prompt))  # the first fills shared pages
-                writes += [(start + t, table[t // PAGE] * PAGE + t % PAGE) for t in own]
-            tokens += [(token, position) for position, token in enumerate(prompt)]
-            segments.append(Segment(start, len(prompt)))
-            last += [len(tokens) - 1] * len(group)
-        ids, positions = upload(torch.tensor(tokens), self._device).T.contiguous()
-        sources, slots = upload(torch.tensor(writes), self._device).T.contiguous()
-        packed = self._model.network.packed_attention(segments, self._device)
+        prefill, cache = Prefill(self._model, groups), self._cache
+        earlier = [(self._tables[first.source] if first.source else [], first.reused) for first in prefill.firsts]
+        reads = np.concatenate([slots_of(table, 0, reused) for table, reused in earlier])
+        kept = [cache.hold(table[: reused // PAGE]) for table, reused in earlier]
+        for sequence in chain(*groups):  # their pages may be given out again at once: a layer reads before it writes
+            self.forget(sequence.request.id)
+        writes = []  # tokens among the keys, and their slots
+        for group, segment, shared in zip(groups, prefill.segments, kept, strict=True):
+            length, tokens, start = group[0].length, key_tokens(segment).numpy(), len(shared) * PAGE
+            for sequence, table in zip(group, cache.reserve(shared, length, len(group)), strict=True):
+                self._tables[sequence] = table
+                writes.append(np.stack([tokens[start:], slots_of(table, start, length)]))
+                start = length // PAGE * PAGE  # the first has filled the shared pages
+            self.running += group
+        sources, slots = upload(torch.from_numpy(np.concatenate(writes, 1)), self._device)
+        reused = upload(torch.from_numpy(reads), self._device)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-            self._cache.write(layer, slots, key[sources], value[sources])
+        def attend(packed: Attend, layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+            if len(reused):
+                key, value = torch.cat([torch.stack([key, value]), cache.read(layer, reused)], 1)
+            cache.write(layer, slots, key[sources], value[sources])
             return packed(layer, query, key, value, *rest)
 
-        hidden = self._model.network.hidden_states(ids, positions, running := Pass(attend))
-        note_routes(routes := running.routes(), groups, [segment.length for segment in segments])
-        if routes is not None and self._routes is None:
-            self._routes = routes.new_zeros(self.rows, *routes.shape[1:])
-        sequences = [sequence for group in groups for sequence in group]
-        for resumed in (sequence for sequence in sequences if sequence.ids and sequence.routes):
-            resumed.routes[-1] = resumed.routes[-1][-1:]  # the earlier tokens keep the routes that drew them
-        self.running += sequences
-        return draw_next(self._model, hidden[last], sequences, self.sampling)
+        draws = prefill.run(lambda packed: Pass(partial(attend, packed)), self.sampling)
+        if prefill.routes is not None and self._routes is None:
+            self._routes = prefill.routes.new_zeros(self.rows, *prefill.routes.shape[1:])
+        return draws
 
     def decode(self) -> Draws:
         if self.lasting and self.sampling not in self._prepared:
@@ -127,18 +126,30 @@ class PagedRunner(Runner):
             drawn[:, step] = self._drawn[:count]
             routes += [] if self._routes is None else [self._routes[:count].clone()]
         if routes:
-            note_routes(
-                torch.stack(routes, 1).flatten(0, 1), [[sequence] for sequence in self.running], [steps] * count
-            )
+            note_routes(torch.stack(routes, 1).flatten(0, 1), self.running)
         return [[(int(token), logprob) for token, logprob in draws] for draws in drawn.tolist()]
 
     def release(self, sequence: SequenceState) -> None:
         self.running.remove(sequence)
         self._cache.release(self._tables.pop(sequence))
 
+    def park(self, sequence: SequenceState) -> None:
+        self.running.remove(sequence)
+        self.parked[sequence.request.id] = sequence
+
+    def forget(self, id: int) -> None:
+        if sequence := self.parked.pop(id, None):
+            self._cache.release(self._tables.pop(sequence))
+
     def close(self) -> None:
         self._graphs = None
         self._cache.clear()
+
+    def _forget_until(self, free_pages: int, but: SequenceState | None = None) -> None:
+        """The latest to be parked go first, since the others will be back sooner."""
+        for id, sequence in reversed(list(self.parked.items())):
+            if self._cache.free_pages < free_pages and sequence is not but:
+                self.forget(id)
 
     def _lacks(self, sequence: SequenceState, steps: int) -> int:
         return max(_pages(sequence, steps) - len(self._tables[sequence]), 0)
@@ -167,9 +178,19 @@ class PagedRunner(Runner):
         self._drawn[:rows] = torch.stack([tokens.float(), logprobs], dim=1)
 
 
+def _shared_pages(group: list[SequenceState]) -> int:
+    """The new ones that a starting group fills."""
+    return group[0].length // PAGE - group[0].reused // PAGE
+
+
+def _own_pages(group: list[SequenceState]) -> int:
+    """That each sequence of a starting group soon needs beside those."""
+    return max(max(_pages(member, _HEADROOM) for member in group) - group[0].length // PAGE, 1)
+
+
 def _last_position(sequence: SequenceState) -> int:
-    """Of a token that the model reads: the last one drawn is never read."""
-    return len(sequence.request.prompt_ids) + sequence.request.max_new_tokens - 2
+    """That of its last token, whose keys nothing needs, so steps past its end may overwrite them."""
+    return len(sequence.request.prompt_ids) + sequence.request.max_new_tokens - 1
 
 
 def _pages(sequence: SequenceState, steps: int) -> int:

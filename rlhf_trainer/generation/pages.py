@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rlhf_trainer.models.passes import Attend
@@ -13,6 +14,12 @@ SCRATCH_PAGE = 0  # where the padding rows of a batch write
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def slots_of(table: list[int], start: int, stop: int) -> np.ndarray:
+    """Where the tokens at these positions lie among those of all pages."""
+    positions = np.arange(start, stop)
+    return np.asarray(table, np.int64)[positions // PAGE] * PAGE + positions % PAGE
 
 
 class PagedCache:
@@ -26,13 +33,17 @@ class PagedCache:
     def free_pages(self) -> int:
         return len(self._free)
 
-    def reserve(self, tokens: int, sequences: int) -> list[list[int]]:
-        """The pages of sequences that start with the same tokens. They share those that are full."""
-        shared = [self._free.pop() for _ in range(tokens // PAGE)]
-        tables = [list(shared) for _ in range(sequences)]
-        for table in tables:
-            self._holders.update(shared)
-            self.grow(table, pages_for(tokens) - len(shared))
+    def hold(self, pages: list[int]) -> list[int]:
+        """A new table that starts with these pages of another."""
+        self._holders.update(pages)
+        return list(pages)
+
+    def reserve(self, table: list[int], tokens: int, sequences: int) -> list[list[int]]:
+        """Extends `table` into the tables of sequences that start with the same tokens. They share the full pages."""
+        self.grow(table, tokens // PAGE - len(table))
+        tables = [table, *(self.hold(table) for _ in range(sequences - 1))]
+        for each in tables:
+            self.grow(each, pages_for(tokens) - len(each))
         return tables
 
     def grow(self, table: list[int], pages: int) -> None:
@@ -47,8 +58,10 @@ class PagedCache:
         self._holders.subtract(table)
         self._free += [page for page in table if not self._holders[page]]
 
+    def read(self, layer: int, slots: Tensor) -> Tensor:
+        return self._layers[layer].flatten(1, 2).index_select(1, slots)
+
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        """A token's slot is its page times PAGE, plus its place in the page."""
         if layer not in self._layers:
             self._layers[layer] = key.new_empty(2, self._size, PAGE, *key.shape[1:])
         for stored, new in zip(self._layers[layer], (key, value), strict=True):

@@ -1,9 +1,7 @@
 """Runners turn sequences into their next tokens. Each owns its cache; none decides when a sequence ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,8 +9,6 @@ from torch import Tensor
 
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.sampler import Sampling
-from rlhf_trainer.models.cache import RowCache
-from rlhf_trainer.packing import Segment
 from rlhf_trainer.types import Request
 
 Draws = list[list[tuple[int, float]]]  # for each sequence, any number of (token, log-prob)
@@ -26,6 +22,12 @@ class SequenceState:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)  # runs of [tokens, layers, k]: the experts that were chosen
+    source: "SequenceState | None" = None  # at its start: another in the cache, whose first `reused` tokens it has too
+    reused: int = 0
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.request.prompt_ids + self.ids
 
     @property
     def length(self) -> int:
@@ -33,7 +35,11 @@ class SequenceState:
 
 
 class Runner(ABC):
-    running: list[SequenceState]
+    def __init__(self, reuses: bool = False) -> None:
+        """`reuses` says whether a sequence can start from the keys and values of another."""
+        self.reuses = reuses
+        self.running: list[SequenceState] = []
+        self.parked: dict[int, SequenceState] = {}  # finished turns that are still in the cache, by request
 
     @abstractmethod
     def room(self) -> int:
@@ -58,6 +64,13 @@ class Runner(ABC):
     @abstractmethod
     def release(self, sequence: SequenceState) -> None: ...
 
+    def park(self, sequence: SequenceState) -> None:
+        """In place of `release`, if the episode may go on."""
+        self.release(sequence)
+
+    def forget(self, id: int) -> None:  # noqa: B027 - not every runner parks
+        """Free what is parked for this request, if anything."""
+
     def close(self) -> None:  # noqa: B027 - most runners hold nothing that must go at once
         """At the end of its last rollout."""
 
@@ -68,54 +81,8 @@ def draw_next(model: InferenceModel, hidden: Tensor, sequences: list[SequenceSta
     return [[draw] for draw in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
 
 
-def note_routes(routes: Tensor | None, groups: Sequence[list[SequenceState]], lengths: list[int]) -> None:
-    """`routes` has a run of tokens for each group."""
+def note_routes(routes: Tensor | None, sequences: list[SequenceState]) -> None:
+    """`routes` has as many tokens for each sequence."""
     if routes is not None:
-        for group, run in zip(groups, routes.to("cpu", torch.int16).split(lengths), strict=True):
-            for sequence in group:
-                sequence.routes.append(run.numpy())
-
-
-class BatchedRunner(Runner):
-    """Batched decoding on any device, with a contiguous KV cache."""
-
-    def __init__(self, model: InferenceModel, sampling: Sampling, rows: int, length: int) -> None:
-        self._model, self._sampling, self._device = model, sampling, model.mesh.device
-        self._cache = RowCache(rows, length)
-        self.running: list[SequenceState] = []  # sequence i has row i
-
-    def room(self) -> int:
-        return self._cache.rows - len(self.running)
-
-    def prefill(self, groups: list[list[SequenceState]]) -> Draws:
-        prompts = [group[0].request.prompt_ids for group in groups]
-        starts = list(accumulate(map(len, prompts), initial=0))
-        first_rows = list(accumulate(map(len, groups), initial=len(self.running)))
-        tokens = [(token, position) for ids in prompts for position, token in enumerate(ids)]
-        ids, positions = torch.tensor(tokens, device=self._device).T
-        segments = [Segment(starts[g], len(ids)) for g, ids in enumerate(prompts)]
-        packed = self._model.network.packed_attention(segments, self._device)
-        running = self._cache.prefill(segments, first_rows[:-1], positions, packed)
-        hidden = self._model.network.hidden_states(ids, positions, running)
-        note_routes(running.routes(), groups, [len(ids) for ids in prompts])
-        for g, group in enumerate(groups):
-            if len(group) > 1:
-                self._cache.copy_row(first_rows[g], slice(first_rows[g] + 1, first_rows[g + 1]), len(prompts[g]))
-        sequences = [sequence for group in groups for sequence in group]
-        self.running += sequences
-        last = [starts[g + 1] - 1 for g, group in enumerate(groups) for _ in group]
-        return draw_next(self._model, hidden[last], sequences, self._sampling)
-
-    @torch.inference_mode()
-    def decode(self) -> Draws:
-        ids, positions = torch.tensor([(s.ids[-1], s.length - 1) for s in self.running], device=self._device).T
-        running = self._cache.decode(positions, max(sequence.length for sequence in self.running))
-        hidden = self._model.network.hidden_states(ids, positions, running)
-        note_routes(running.routes(), [[sequence] for sequence in self.running], [1] * len(ids))
-        return draw_next(self._model, hidden, self.running, self._sampling)
-
-    def release(self, sequence: SequenceState) -> None:
-        row, last = self.running.index(sequence), self.running.pop()
-        if last is not sequence:
-            self._cache.copy_row(len(self.running), slice(row, row + 1), last.length)
-            self.running[row] = last
+        for sequence, run in zip(sequences, routes.to("cpu", torch.int16).chunk(len(sequences)), strict=True):
+            sequence.routes.append(run.numpy())

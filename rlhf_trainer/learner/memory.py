@@ -15,6 +15,7 @@ from rlhf_trainer.learner.footprint import RUNTIME_BYTES, Device, Footprint, Mem
 from rlhf_trainer.learner.settings import Execution, compute_dtype
 from rlhf_trainer.models.network import ShardedModule
 from rlhf_trainer.models.spec import ModelSpecs
+from rlhf_trainer.packing import group_tokens
 from rlhf_trainer.parallel.launcher import claim_device
 from rlhf_trainer.parallel.mesh import Mesh
 
@@ -102,7 +103,9 @@ def _budgets(settings: MemorySettings, footprint: Footprint, device: Device, lon
     if microbatch == "auto":
         microbatch = _FULL_SPEED_TOKENS[device.kind]
         if settings.samples_per_prompt > 1 and 2 * longest_prompt > microbatch:
-            microbatch *= 2  # or most of each micro-batch would be the same prompt again
+            # Or most of each micro-batch would be the same prompt again.
+            group = group_tokens(longest_prompt, settings.max_new_tokens, settings.samples_per_prompt)
+            microbatch = max(2 * microbatch, 1 << (min(group, 4 * longest_prompt) - 1).bit_length())
         while microbatch > _FEWEST_TOKENS and footprint.training(microbatch) > usable:
             microbatch //= 2
     if cache == "auto":

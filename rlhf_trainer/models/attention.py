@@ -1,7 +1,8 @@
 """The one attention function that transformers calls, and attention over packed samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rlhf_trainer.packing import Segment, upload
 
 IMPLEMENTATION = "rlhf_trainer"
 _IGNORED = ("position_ids", "cache_position")  # the tensors that attention is given and has no use for
+_BAND = 512  # queries; more than these never share a mask, which would grow with the square of their number
 _BLOCK_SCORES = 2**26  # that exist at a time, where no fused kernel computes them
 
 
@@ -77,6 +79,29 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *rest: A
     return torch.cat(blocks, 2)
 
 
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Causal without a mask."""
+    if mask is not None and (softcap is not None or sinks is not None):
+        return _in_blocks(q, k, v, mask, scale, softcap, None if sinks is None else sinks[:, None, None])
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+
+
+def _in_bands(
+    attend: Callable[..., Tensor], band: Tensor, window: int | None, segment: Segment, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """A long segment's queries, some at a time, with only the keys that they see and a view of one small mask."""
+    outputs, reach = [], band.shape[-1] - _BAND
+    for number, block in enumerate(q[:, :, : segment.length].split(_BAND, 2)):
+        first, rows = segment.prefix_length + number * _BAND, block.shape[2]
+        low = max(first + 1 - window, 0) if window else 0
+        mask = band[..., :rows, reach + low - first : reach + rows]
+        outputs.append(attend(block, k[:, :, low : first + rows], v[:, :, low : first + rows], mask))
+    return F.pad(torch.cat(outputs, 2), (0, 0, 0, q.shape[2] - segment.length))
+
+
 def key_tokens(segment: Segment) -> Tensor:
     """The packed tokens that a segment attends to, in the order of their positions."""
     start, length, prefix_start, prefix_length = segment
@@ -115,6 +140,14 @@ class _Bucket:
             distance = position[:, None, :, None] - torch.arange(self.keys)
             hidden = (distance < 0) | (distance >= (window or self.keys))
             self.masks[window] = like.new_zeros(hidden.shape).masked_fill_(upload(hidden, like.device), -torch.inf)
+        return self.masks[window]
+
+    def band(self, window: int | None, like: Tensor) -> Tensor:
+        """The mask of `_BAND` queries over as many keys as they could see, which end with their own."""
+        if window not in self.masks:
+            reach = min(window or self.keys, self.keys) - 1
+            hidden = like.new_full((1, 1, _BAND, reach + _BAND), -torch.inf)
+            self.masks[window] = hidden.tril(-1) + hidden.triu(reach + 1)
         return self.masks[window]
 
 
@@ -157,13 +190,13 @@ class PackedAttention:
         outputs = []
         for bucket, *parts in zip(self._buckets, queries, keys, values, strict=True):
             q, k, v = (x.unflatten(0, (len(bucket.segments), -1)).transpose(1, 2) for x in parts)
-            if softcap is None and sinks is None:
-                mask = None if bucket.is_causal(window) else bucket.mask(window, query)
-                output = F.scaled_dot_product_attention(
-                    q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-                )
+            attend = partial(_masked, scale=scale, softcap=softcap, sinks=sinks)
+            if softcap is None and sinks is None and bucket.is_causal(window):
+                output = attend(q, k, v, None)
+            elif bucket.queries > _BAND:
+                rows = zip(bucket.segments, q.split(1), k.split(1), v.split(1), strict=True)
+                output = torch.cat([_in_bands(attend, bucket.band(window, query), window, *row) for row in rows])
             else:
-                by_head = None if sinks is None else sinks[:, None, None]
-                output = _in_blocks(q, k, v, bucket.mask(window, query), scale, softcap, by_head)
+                output = attend(q, k, v, bucket.mask(window, query))
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._outputs)

@@ -21,12 +21,23 @@ class RowCache:
         self._layers: dict[int, Tensor] = {}  # [key or value, rows, kv heads, length, head_dim]
         self._states: dict[int, Tensor] = {}  # of recurrent layers: [rows, …]
 
-    def prefill(self, segments: Sequence[Segment], rows: list[int], positions: Tensor, packed: Attend) -> Pass:
-        """A pass over whole prompts, which leaves each segment in its row."""
-        row_of_token = torch.tensor(rows).repeat_interleave(torch.tensor([s.length for s in segments]))
-        row_of_token = row_of_token.to(positions.device)
+    def prefill(
+        self,
+        segments: Sequence[Segment],
+        rows: list[int],
+        device: torch.device,
+        packed: Attend,
+        prefixes: Sequence[dict[int, Tensor]] = (),
+    ) -> Pass:
+        """A pass that leaves each segment in its row. The `prefixes`, as `row` gives them, follow all segments."""
+        runs = [torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]
+        runs += [torch.arange(s.prefix_length) for s in segments]
+        row_of_token = torch.tensor(2 * rows).repeat_interleave(torch.tensor([len(run) for run in runs])).to(device)
+        positions = torch.cat(runs).to(device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+            if prefixes:
+                key, value = torch.cat([torch.stack([key, value]), *(prefix[layer] for prefix in prefixes)], 1)
             self._write(layer, row_of_token, positions, key, value)
             return packed(layer, query, key, value, *rest)
 
@@ -35,7 +46,7 @@ class RowCache:
                 self._states[layer] = states.new_zeros(self.rows, *states.shape[1:])
             self._states[layer][rows] = states
 
-        return Pass(attend, PackedRecurrence(segments, positions.device, keep))
+        return Pass(attend, None if prefixes else PackedRecurrence(segments, device, keep))
 
     def decode(self, positions: Tensor, longest: int) -> Pass:
         """A pass over one new token in each of the first rows; `longest` is the largest position plus one."""
@@ -66,6 +77,10 @@ class RowCache:
             return plain_attention(grouped, keys, values, masks[window], scale, softcap, sinks).flatten(1, 2)
 
         return Pass(attend, _NextState(self._states))
+
+    def row(self, row: int) -> dict[int, Tensor]:
+        """For each layer a view of [key or value, length, kv heads, head_dim]."""
+        return {layer: stored[:, row].transpose(1, 2) for layer, stored in self._layers.items()}
 
     def copy_row(self, source: int, targets: slice, length: int) -> None:
         for stored in self._layers.values():

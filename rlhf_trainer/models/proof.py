@@ -141,7 +141,7 @@ class _Proof:
         segments = [Segment(0, short), Segment(short, long)]
         ids = torch.cat([self.ids[0, :short], self.ids[2, :long]])
         positions = torch.cat([torch.arange(short), torch.arange(long)])
-        running = cache.prefill(segments, [0, 2], positions, PackedAttention(segments, _CPU))
+        running = cache.prefill(segments, [0, 2], _CPU, PackedAttention(segments, _CPU))
         states = [network.hidden_states(ids, positions, running)[[short - 1, short - 1, -1]]]
         cache.copy_row(0, slice(1, 2), short)
         for step, tokens in enumerate(self.responses.T[:-1]):

@@ -127,7 +127,9 @@ class Episodes:
                 unanswered -= 1
                 if self._add_reply(episodes[id], reply):
                     generator.submit(self._next_request(episodes[id]))
-                elif hosts:
+                    continue
+                generator.forget(id)
+                if hosts:
                     pool.release(id)
 
     def _last_turn(self, episode: _Episode) -> Message | Turn:
@@ -143,7 +145,7 @@ class Episodes:
         room = self._rollout.max_new_tokens - len(so_far)
         prompt = episode.sample.prompt
         ends = frozenset() if isinstance(prompt.content, str) else self._turn_ends
-        return Request(episode.id, prompt.ids + so_far, room, episode.seed, ends)
+        return Request(episode.id, prompt.ids + so_far, room, episode.seed, ends, self._build_environment is not None)
 
     def _add_turn(self, episode: _Episode, completion: Completion) -> None:
         sample = episode.sample

@@ -1,8 +1,10 @@
 """Rollouts from the built-in engine: drawing a step's samples, starting their scoring, and resampling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+
+import torch
 
 from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.batches import Batches
@@ -67,7 +69,8 @@ class GeneratedRollouts:
         self, rows: Prepared[Prompt], batch: range, each: int, temperature: float, step: int
     ) -> PendingRollout:
         seed = derive_seed(self.seed, "eval")
-        return self._start_scoring(*self._generate(rows, batch, each, temperature, seed, batch.start), step)
+        rollout, placement, _ = self._generate(rows, batch, each, temperature, seed, batch.start)
+        return self._start_scoring(rollout, placement, {}, step)
 
     def _draw(self, progress: Progress, first_group: int) -> PendingRollout:
         each, temperature = self.settings.samples_per_prompt, self.settings.temperature
@@ -79,7 +82,7 @@ class GeneratedRollouts:
 
     def _generate(
         self, rows: Prepared[Prompt], batch: Sequence[int], each: int, temperature: float, seed: int, first_group: int
-    ) -> tuple[Rollout, Placement]:
+    ) -> tuple[Rollout, Placement, Metrics]:
         ranks, device, lengths = self.mesh.batch, self.mesh.device, rows.lengths[list(batch)].tolist()
         shares = assign_generation(lengths, each, ranks.size)
         generating = Placement(ranks, device, shares)
@@ -95,15 +98,16 @@ class GeneratedRollouts:
         rollout = gather_rollout(generating.move(own, scoring), scoring, batch, first_group, self.version)
         tokens = sum(lengths) + len(rollout.samples.responses.values)
         self.engine.count_flops(tokens // ranks.size, rollout.samples.action_count // ranks.size)
-        return rollout, scoring
+        prefilled = ranks.sum_(torch.tensor(generator.prefill_tokens, device=device)).item()
+        return rollout, scoring, {"rollout/prefill_tokens": prefilled}
 
-    def _start_scoring(self, rollout: Rollout, placement: Placement, step: int) -> PendingRollout:
+    def _start_scoring(self, rollout: Rollout, placement: Placement, counts: Metrics, step: int) -> PendingRollout:
         own = list(rollout.own.values())
         pending = self.rewards.start(own, step)
 
         def wait_for_scores() -> Scores:
-            metrics = pending.finish()
-            return gather_scores(own, placement, metrics)
+            scores = gather_scores(own, placement, pending.finish())
+            return replace(scores, metrics=scores.metrics | counts)
 
         return rollout, wait_for_scores
 
@@ -113,5 +117,9 @@ def _merge(rounds: list[Metrics]) -> Metrics:
     merged = {"rollout/rounds": float(len(rounds))}
     for name in sorted(set().union(*rounds)):
         values = [metrics[name] for metrics in rounds if name in metrics]
-        merged[name] = sum(values) if name.endswith(("/unscored", "/errors", "/drawn_tokens")) else fmean(values)
+        merged[name] = (
+            sum(values)
+            if name.endswith(("/unscored", "/errors", "/drawn_tokens", "/prefill_tokens"))
+            else fmean(values)
+        )
     return merged

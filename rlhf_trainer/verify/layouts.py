@@ -7,7 +7,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -18,12 +18,14 @@ from rlhf_trainer.config import Config
 from rlhf_trainer.config.rules import check_rules
 from rlhf_trainer.config.schema import ParallelConfig
 from rlhf_trainer.errors import RunError, UsageError
+from rlhf_trainer.learner.memory import plan_layouts
 from rlhf_trainer.models.spec import check_layout
 from rlhf_trainer.parallel.mesh import launched_processes
-from rlhf_trainer.run.specs import read_specs
+from rlhf_trainer.run.specs import memory_settings, read_specs
 from rlhf_trainer.verify.comparison import Comparison, compare
 from rlhf_trainer.verify.replay import StepRecord, record_steps
 
+BFLOAT16_TOLERANCE = 0.25
 _KEYS = ("dp", "tp", "sequence", "backend", "zero_stage", "offload")
 _LINGER_S = 10.0  # for the other ranks to report, once one has failed
 
@@ -32,6 +34,7 @@ _LINGER_S = 10.0  # for the other ranks to report, once one has failed
 class Layout:
     dp: int
     parallel: ParallelConfig
+    bfloat16: bool = False  # against a baseline in float32
 
     @property
     def size(self) -> int:
@@ -40,16 +43,20 @@ class Layout:
     def __str__(self) -> str:
         """As `--layout` takes it."""
         settings = {"dp": self.dp, "tp": self.parallel.tp} | self.parallel.model_dump(exclude_defaults=True)
-        return ",".join(f"{key}={settings[key]}".lower() for key in _KEYS if key in settings)
+        text = ",".join(f"{key}={settings[key]}".lower() for key in _KEYS if key in settings)
+        return f"{text} in bfloat16" if self.bfloat16 else text
 
     def apply(self, config: Config) -> Config:
-        return config.model_copy(update={"parallel": self.parallel})
+        """The promise is for float32, so that is what `auto` means unless the layout says otherwise."""
+        dtype = "bfloat16" if self.bfloat16 else config.model.dtype.replace("auto", "float32")
+        model = config.model.model_copy(update={"dtype": dtype})
+        return config.model_copy(update={"parallel": self.parallel, "model": model})
 
 
 def choose_layouts(config: Config, texts: Sequence[str], baseline_text: str | None = None) -> list[Layout]:
     """The baseline, by default without tensor parallelism, and then the layouts asked for or the default ones."""
     launched = launched_processes()
-    baseline = _parse(baseline_text or "tp=1", config)
+    baseline = _parse(baseline_text, config) if baseline_text else _default_baseline(config)
     layouts = [_parse(text, config) for text in texts] or _default_layouts(config)
     others = {str(layout): layout for layout in layouts if str(layout) != str(baseline)}
     if not others:
@@ -71,9 +78,8 @@ def choose_layouts(config: Config, texts: Sequence[str], baseline_text: str | No
 
 def verify(config: Config, layouts: Sequence[Layout], steps: int, tolerance: float) -> Iterator[Comparison]:
     """One comparison for each layout after the first. Under a launcher, every rank calls it."""
-    # The promise is for float32, and an actor that is still frozen would show nothing.
-    model = config.model.model_copy(update={"dtype": "float32"} if config.model.dtype == "auto" else {})
-    changes = {"model": model, "critic": config.critic.model_copy(update={"pretrain_steps": 0})}
+    # An actor that is still frozen would show nothing.
+    changes: dict[str, object] = {"critic": config.critic.model_copy(update={"pretrain_steps": 0})}
     changes |= {"data": config.data.model_copy(update={"eval": None})}
     config = config.model_copy(update={**changes, "steps": steps, "epochs": None})
 
@@ -84,7 +90,8 @@ def verify(config: Config, layouts: Sequence[Layout], steps: int, tolerance: flo
             "Raise --steps, or use prompts whose samples get different scores."
         )
     for layout in layouts[1:]:
-        yield compare(config, baseline, _record(config, layout, baseline), tolerance)
+        allowed = max(tolerance, BFLOAT16_TOLERANCE) if layout.bfloat16 else tolerance
+        yield compare(config, baseline, _record(config, layout, baseline), allowed)
 
 
 def _parse(text: str, config: Config) -> Layout:
@@ -104,8 +111,28 @@ def _parse(text: str, config: Config) -> Layout:
     return Layout(int(dp or max(launched_processes() // parallel.tp, 1)), parallel)
 
 
+def _default_baseline(config: Config) -> Layout:
+    """Without tensor parallelism, unless the GPUs' memory calls for it; and in one process, if that fits."""
+    plain = _parse("tp=1", config)
+    if not torch.cuda.device_count():
+        return plain
+    memory, specs = torch.cuda.get_device_properties(0).total_memory, read_specs(config)
+    settings, longest = memory_settings(plain.apply(config)), config.data.max_prompt_tokens or 0
+    for devices in (plain.size, max(plain.size, torch.cuda.device_count())):
+        for estimate in plan_layouts(settings, specs, devices, longest, memory):
+            if estimate.fits:
+                return _parse(f"dp={estimate.dp},tp={estimate.tp}", config)
+    raise UsageError(
+        f"No baseline fits on {devices} GPU(s) in {settings.dtype}. Name one that saves memory, as in --baseline "
+        "offload=true, or set model.dtype=bfloat16."
+    )
+
+
 def _default_layouts(config: Config) -> list[Layout]:
-    """The config's own layout on all devices; and if that has no tensor parallelism, tp=2 where the models allow."""
+    """The config's own layout on all devices; and if that has no tensor parallelism, tp=2 where the models allow.
+
+    On a GPU, the config's own layout also runs in bfloat16, as training would, on the paths that only bfloat16 has.
+    """
     own = config.parallel
     devices = launched_processes() if launched_processes() > 1 else torch.cuda.device_count() or 2 * own.tp
     layouts = [Layout(max(devices // own.tp, 1), own)]
@@ -114,6 +141,8 @@ def _default_layouts(config: Config) -> list[Layout]:
             for spec in read_specs(config).all():
                 check_layout(spec, 2)
             layouts.append(Layout(devices // 2, own.model_copy(update={"tp": 2})))
+    if config.model.dtype == "auto" and torch.cuda.device_count() and torch.cuda.get_device_capability(0) >= (8, 0):
+        layouts.append(replace(layouts[0], bfloat16=True))
     return layouts
 
 

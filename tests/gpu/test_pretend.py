@@ -15,6 +15,8 @@ from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.parallel.mesh import open_mesh
 from rlhf_trainer.run import fast_paths
 from rlhf_trainer.steps import objectives
+from rlhf_trainer.verify import layouts
+from rlhf_trainer.verify.replay import record_steps
 from tests.kernels.helpers import ALL, REQUESTS, TERM, generate, load, make_engine, microbatch
 from tests.support.ranks import RankPool
 from tests.support.runs import FULL_PPO, Lab, Run, assert_same_run
@@ -81,6 +83,18 @@ def test_bfloat16_passes_every_probe_and_stays_near_float32(lab, card_lab):
     (ours,), (exact,) = run.metrics, lab.run(settings).metrics
     assert ours["training/rollout_probs_diff_max"] < 0.01 and ours["perf/mfu_peak"] > 0
     assert ours["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.05)
+
+
+def _verify_in_bfloat16(config):
+    with on_a_card(), patch.object(layouts, "_record", lambda c, layout, base: record_steps(layout.apply(c), base)):
+        both = [layouts.Layout(1, config.parallel, bfloat16) for bfloat16 in (False, True)]
+        return list(layouts.verify(config, both, 1, 1e-3))
+
+
+def test_verify_compares_bfloat16_with_float32(lab, own_ranks):
+    config = lab.run(PPO | small(lab, "qwen3")).config
+    ((comparison,),) = own_ranks.run(1, _verify_in_bfloat16, config)
+    assert comparison.passed and comparison.largest["log-probs"].size > 1e-3
 
 
 def _resume(config):

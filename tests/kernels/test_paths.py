@@ -82,11 +82,11 @@ def test_a_small_cache_keeps_its_budget_and_new_weights_are_used(tiny_model, mon
 
 def test_a_group_shares_its_full_prompt_pages_until_its_last_stream_ends():
     cache = PagedCache(9)
-    first, second = cache.reserve(2 * PAGE + 3, 2)
+    first, second = cache.reserve([], 2 * PAGE + 3, 2)
     cache.grow(second, 1)
     assert first[:2] == second[:2] and len({*first, *second} - {SCRATCH_PAGE}) == 5 and cache.free_pages == 4
     cache.release(first)
-    assert not set(cache.reserve(5 * PAGE, 1)[0]) & set(second)
+    assert not set(cache.reserve([], 5 * PAGE, 1)[0]) & set(second)
     cache.release(second)
     assert cache.free_pages == 4
 

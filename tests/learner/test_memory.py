@@ -12,7 +12,7 @@ from rlhf_trainer.learner import memory
 from rlhf_trainer.learner.footprint import Device, Footprint
 from rlhf_trainer.learner.memory import Budgets, choose_budgets, plan_layouts, recommend
 from rlhf_trainer.models.heads import Objective
-from rlhf_trainer.packing import pack
+from rlhf_trainer.packing import pack, plan_microbatches
 from rlhf_trainer.parallel.mesh import Mesh, open_mesh
 from rlhf_trainer.run.specs import memory_settings, read_specs
 from rlhf_trainer.samples import SampleBatch
@@ -142,6 +142,13 @@ def test_auto_budgets_are_the_largest_that_fit(llama_7b, monkeypatch):
         assert sizes.generation(rows * 256, rows, tokens) <= 0.8 * total or rows == 1
         assert sizes.generation((rows + 1) * 256, rows + 1, tokens) > 0.8 * total
     assert [budgets.microbatch_tokens for budgets in chosen] == [1024, 256]
+
+
+def test_the_automatic_microbatch_holds_a_long_prompt_with_its_whole_group(tiny_model):
+    config = config_for(tiny_model(), algorithm="grpo", rollout={"samples_per_prompt": 4, "max_new_tokens": 514})
+    budget = choose_budgets(memory_settings(config), Mesh(), read_specs(config), 3700).microbatch_tokens
+    samples = SampleBatch.of([Sample(0, [1] * 3700, [2] * 514, [True] * 514)] * 4)
+    assert plan_microbatches(samples, range(4), 1, budget) == [[[[0, 1, 2, 3]]]]
 
 
 def test_given_budgets_are_kept(tiny_model):

@@ -40,6 +40,9 @@ class Scripted:
         self.requests.append(request)
         self.queue.append(Completion(request.id, ids, logprobs, "stop" if ids == whole else "length"))
 
+    def forget(self, id):
+        pass
+
     def advance(self):
         return [self.queue.pop(0)]
 

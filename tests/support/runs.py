@@ -23,7 +23,7 @@ from tests.support.plain_online import PlainOnline
 
 TOLERANCE = 1e-4
 PER_TOKEN = ["old_logprobs", "ref_logprobs", "values", "token_rewards", "advantages", "returns"]
-MACHINE_METRICS = ("timing_", "perf/time", "perf/throughput", "perf/mfu", "perf/max_memory")
+MACHINE_METRICS = ("timing_", "perf/time", "perf/throughput", "perf/mfu", "perf/max_memory", "rollout/prefill_tokens")
 
 # With a large ε, AdamW's update is proportional to the gradient, so that a wrong scale shows in the weights.
 COMMON = {

@@ -5,12 +5,15 @@ import json
 import math
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from transformers import Qwen2Config
 
 from rlhf_trainer.cli import main
+from rlhf_trainer.config.loader import load_config
 from rlhf_trainer.config.schema import Config
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.generation import sampler
@@ -156,3 +159,31 @@ def test_the_layouts_of_a_launched_world(lab, monkeypatch):
     config = Config.model_validate({"algorithm": "sft", **sections})
     assert list(map(str, choose_layouts(config, []))) == ["dp=8,tp=1", "dp=2,tp=4,sequence=true"]
     assert list(map(str, choose_layouts(config, ["tp=8", "tp=2"], "tp=2"))) == ["dp=4,tp=2", "dp=1,tp=8"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "launched", "expected"),
+    [
+        ("ppo_7b", (3584, 18944, 28, 28, 4), 1, ["dp=8,tp=1", "dp=4,tp=2", "dp=8,tp=1 in bfloat16"]),
+        pytest.param(
+            "ppo_70b",
+            (8192, 29568, 80, 64, 8),
+            64,
+            ["dp=4,tp=16", "dp=8,tp=8,sequence=true", "dp=8,tp=8,sequence=true in bfloat16"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_large_recipes_are_verified_on_the_gpus_that_they_name(
+    tmp_path, monkeypatch, recipe, shape, launched, expected
+):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    Qwen2Config(vocab_size=152064, **dict(zip(names, shape, strict=True))).save_pretrained(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", str(launched))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=79 * 2**30))
+    config = load_config(recipe, [f"model.name={tmp_path}"])
+    layouts = choose_layouts(config, [])
+    assert list(map(str, layouts)) == expected
+    assert [layout.apply(config).model.dtype for layout in layouts] == ["float32", "float32", "bfloat16"]
