@@ -102,7 +102,9 @@ def layer_kernels(actor: ModelSpec, device: torch.device) -> None:
 def generation(actor: ModelSpec, device: torch.device, dtype: torch.dtype, fast: FastPaths) -> None:
     """A miniature of the actor generates on the fast paths, and the portable path scores what it drew."""
     executions = (Execution(Mesh(device), dtype, 256, paths) for paths in (fast, FastPaths()))
-    drawing, scoring = (Scorer.load_frozen(_miniature(actor), execution) for execution in executions)
+    # With the sampler's experts, or rounding alone would send a token to others and fail a sound path.
+    spec = replace(_miniature(actor), replay_routing=actor.abilities.routing_replay)
+    drawing, scoring = (Scorer.load_frozen(spec, execution) for execution in executions)
     prompts = [list(range(1, 78)), list(range(100, 114)), [200]]
     requests = [Request(i, prompts[i // 2], (11, 4)[i % 2], seed=i) for i in range(5)]
     done = []
@@ -111,8 +113,9 @@ def generation(actor: ModelSpec, device: torch.device, dtype: torch.dtype, fast:
             generator.submit(request)
         while generator.busy:
             done += generator.advance()
-    samples = (Sample(c.id, requests[c.id].prompt_ids, c.ids, [True] * len(c.ids)) for c in done)
-    expected = scoring.score(SampleBatch.of(samples))
+    samples = SampleBatch.of(Sample(c.id, requests[c.id].prompt_ids, c.ids, [True] * len(c.ids)) for c in done)
+    scoring.routing.follow(samples, {index: c.routes for index, c in enumerate(done) if c.routes is not None})
+    expected = scoring.score(samples)
     drawn = torch.tensor([logprob for completion in done for logprob in completion.logprobs])
     _compare("log-probs", drawn - expected, torch.zeros(()), 1e-3 if dtype == torch.float32 else 0.15)
 

@@ -10,6 +10,7 @@ from rlhf_trainer.errors import RunError, UsageError
 from rlhf_trainer.generation import paged_runner, sampler
 from rlhf_trainer.kernels import attention, decoding, gates, head, sampling, thresholds
 from rlhf_trainer.kernels.paths import FastPaths
+from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Axis, Mesh, open_mesh
 from rlhf_trainer.run import fast_paths, probes
@@ -75,6 +76,18 @@ def test_the_generation_probe_runs_on_every_family_and_takes_bfloat16_rounding(t
     before = actor.hf_config.to_dict()
     probes.generation(actor, CPU, torch.bfloat16, FastPaths())
     assert actor.hf_config.to_dict() == before
+
+
+def test_the_generation_probe_takes_a_sampler_that_chose_other_experts(tiny_model, monkeypatch):
+    actor, hidden_states = read_spec(tiny_model("qwen3_moe"), "model.name"), Network.hidden_states
+
+    def misrouted(network, ids, positions, running):
+        if network.head.vocab.fast.paged_cache:
+            running.replayed = torch.tensor([0, 1]).expand(len(ids), len(network.experts), 2)
+        return hidden_states(network, ids, positions, running)
+
+    monkeypatch.setattr(Network, "hidden_states", misrouted)
+    probes.generation(actor, CPU, torch.float32, FastPaths(paged_cache=True))
 
 
 def test_a_model_that_reads_on_the_host_gets_no_graphs(tiny_model, monkeypatch):
