@@ -98,6 +98,7 @@ def _in_bands(
         first, rows = segment.prefix_length + number * _BAND, block.shape[2]
         low = max(first + 1 - window, 0) if window else 0
         mask = band[..., :rows, reach + low - first : reach + rows]
+        mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernel faults on a start that is not aligned
         outputs.append(attend(block, k[:, :, low : first + rows], v[:, :, low : first + rows], mask))
     return F.pad(torch.cat(outputs, 2), (0, 0, 0, q.shape[2] - segment.length))
 
