@@ -8,7 +8,9 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -45,11 +47,17 @@ def follow_nccl_interface() -> None:
         return
     # NCCL's rule lists prefixes; after `=` they are whole names, and after `^` those to avoid.
     wanted, avoided, exact = rule.lstrip("^=").split(","), rule.startswith("^"), "=" in rule[:2]
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     for name, addresses in sorted(psutil.net_if_addrs().items(), key=lambda item: (item[0] == "lo", item[0])):
         listed = name in wanted if exact else name.startswith(tuple(wanted))
-        if listed != avoided and any(address.family in (socket.AF_INET, socket.AF_INET6) for address in addresses):
+        if listed != avoided and name in up and any(map(_is_routed, addresses)):
             os.environ["GLOO_SOCKET_IFNAME"] = name
             return
+
+
+def _is_routed(address: Any) -> bool:
+    """A container's virtual interface, as a rule, has only a link-local address."""
+    return address.family in (socket.AF_INET, socket.AF_INET6) and not ip_address(address.address).is_link_local
 
 
 def shutdown_notes() -> list[str]:

@@ -108,8 +108,11 @@ def test_accelerates_cpu_flag_is_obeyed_on_a_host_with_gpus(monkeypatch):
     ],
 )
 def test_gloo_uses_the_interface_that_nccl_does(monkeypatch, rule, own, chosen):
-    up, down = ([SimpleNamespace(family=family)] for family in (socket.AF_INET, psutil.AF_LINK))
-    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"lo": up, "docker0": up, "eth0": down, "eth1": up, "ib0": up})
+    kinds = {socket.AF_INET: "10.0.0.2", socket.AF_INET6: "fe80::1%cali0", psutil.AF_LINK: "02:00:00:00:00:01"}
+    routed, local, none = ([SimpleNamespace(family=family, address=text)] for family, text in kinds.items())
+    addresses = dict.fromkeys(["lo", "br-0", "docker0", "eth1", "ib0"], routed) | {"cali0": local, "eth0": none}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "br-0") for n in addresses})
     monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": rule} | ({"GLOO_SOCKET_IFNAME": own} if own else {}))
     launcher.follow_nccl_interface()
     assert os.environ.get("GLOO_SOCKET_IFNAME") == chosen
