@@ -3,10 +3,12 @@
 import math
 import os
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from rlhf_trainer.run import fast_paths
 from tests.support.runs import FULL_PPO, assert_matches_plain, assert_same_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA; run `make gpu-check`")
@@ -16,16 +18,31 @@ GRPO = {"algorithm": "grpo", "rollout.samples_per_prompt": 4, "rollout.prompts_p
 
 
 @contextmanager
+def without_fallbacks():
+    """In the process that trains, since pytest does not capture what the ranks print."""
+    problems, problem = [], fast_paths._problem
+
+    def noting(name, *rest):
+        problems.append((name, problem(name, *rest)))
+        return problems[-1][1]
+
+    with patch.object(fast_paths, "_problem", noting):
+        yield
+    assert not any(found for _, found in problems), problems
+
+
+@contextmanager
 def sharing_a_card():
     """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
     os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
-    yield
+    with without_fallbacks():
+        yield
 
 
 @pytest.fixture(autouse=True)
-def no_path_falls_back(capfd):
-    yield
-    assert "The fast path" not in "".join(capfd.readouterr())
+def no_path_falls_back():
+    with without_fallbacks():
+        yield
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "gpt2", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next", "bloom"])
