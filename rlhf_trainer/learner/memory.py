@@ -68,7 +68,7 @@ def recommend(estimates: list[LayoutEstimate]) -> LayoutEstimate:
 
 
 def choose_budgets(settings: MemorySettings, mesh: Mesh, specs: ModelSpecs, longest_prompt: int = 0) -> Budgets:
-    """Collective. From total memory, not free memory, so that every rank and every launch chooses alike."""
+    """Collective. From the smallest device, whatever torch holds on it, so that every rank chooses alike."""
     device = _smallest_device(mesh, compute_dtype(settings.dtype, mesh.device))
     return _budgets(settings, Footprint(settings, specs, device, mesh.tp.size, mesh.shard.size), device, longest_prompt)
 
