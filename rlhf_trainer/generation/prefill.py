@@ -34,7 +34,8 @@ class Prefill:
         ids = np.concatenate([first.tokens[first.reused :] for first in self.firsts])
         positions = np.concatenate([np.arange(first.reused, first.length) for first in self.firsts])
         running = make_pass(network.packed_attention(self.segments, device))
-        hidden = network.hidden_states(*upload(torch.from_numpy(np.stack([ids, positions])), device), running)
+        both = upload(torch.from_numpy(np.stack([ids, positions])), device)
+        hidden = network.hidden_states(both[0], both[1], running)
         self.routes = running.routes()
         if self.routes is not None:
             self._note_routes(self.routes.to("cpu", torch.int16).numpy())
