@@ -44,7 +44,9 @@ class InferenceModel:
         self.network.assign(self.network, lambda name, _: nn.Parameter(weights.pop(name), requires_grad=False))
         forwards = {module: _with_kernel(module) for module in self.network.body.modules() if self._suits(module)}
         # Joining copies the weights. Under LoRA they are the actor's own, and a copy would double them.
-        for members in joinable(self.network.body) if self.fast.layer_kernels and not self.network.spec.lora else ():
+        # It is the paged cache's probe that checks it.
+        joins = self.fast.layer_kernels and self.fast.paged_cache and not self.network.spec.lora
+        for members in joinable(self.network.body) if joins else ():
             forwards |= JoinedProduct(members).forwards
         for module, forward in forwards.items():
             self._replaced[module], module.forward = module.forward, forward
