@@ -1,5 +1,6 @@
 """A run's checkpoints: writing the next one, pruning old ones, and which one to resume from."""
 
+import json
 import os
 import re
 import shutil
@@ -157,6 +158,11 @@ class Checkpoints:
                 folders.remove_folder(path)
 
     def _check_settings(self, checkpoint: Checkpoint, working_dir: str, note: Callable[[str], None]) -> None:
+        if set(frozen := checkpoint.config.model.freeze) != set(self._config.model.freeze):
+            raise UsageError(
+                f"model.freeze cannot change on resuming, since {checkpoint.path} holds only what was trained. Set it "
+                f"back to {json.dumps(frozen)}, or start a new run from the model that rlhf-trainer export writes."
+            )
         changes = changed_settings(Launch(checkpoint.config, working_dir), Launch(self._config, os.getcwd()))
         listed = "; ".join(self._mesh.world.broadcast_object(changes))
         if listed and not self._config.checkpoint.allow_changes:

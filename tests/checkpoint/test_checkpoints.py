@@ -150,6 +150,13 @@ def test_a_changed_experiment_is_refused_by_name(tmp_path, change, named):
     assert found.step == 1 and named in note
 
 
+def test_what_was_trained_cannot_be_frozen_on_resuming(tmp_path):
+    """It would go back to its first values."""
+    save(tmp_path, 1)
+    with pytest.raises(UsageError, match=r"model\.freeze cannot change.*back to \[\]"):
+        latest(tmp_path, model={"name": "org/model", "freeze": ["*.mlp.*"]}, checkpoint={"allow_changes": True})
+
+
 def test_length_layout_and_memory_settings_may_change(tmp_path):
     save(tmp_path, 1, optimizer={"decay_steps": 8})
     found, notes = latest(
