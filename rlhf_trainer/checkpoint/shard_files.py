@@ -94,7 +94,7 @@ class ShardReader:
 
     @property
     def has_expert_adapters(self) -> bool:
-        return any(".lora_A_" in name for name in self.names)
+        return any(".lora_A_" in name or ".lora_B_" in name for name in self.names)
 
     def read(self, kind: StateKind, name: str, shard: Shard) -> Tensor:
         name = name if name in self.names else name.replace("body.", self._body, 1)

@@ -97,6 +97,12 @@ def test_adapters_reach_the_experts_and_load_in_peft(lab, arch, targets, adapted
     torch.testing.assert_close(applied(IDS).logits, merged, rtol=1e-4, atol=1e-4)
 
 
+def test_adapters_whose_first_matrices_are_frozen_are_exported(lab):
+    settings = {"algorithm": "sft", "model.name": lab.model("mixtral"), "model.lora": {"rank": 3}, "steps": 1}
+    first, final = lab.run(settings | {"model.freeze": ["*.lora_A*"]}).weights()["actor"]
+    assert not any(first[name].equal(final[name]) for name in first if ".experts." in name)
+
+
 def test_an_update_of_the_experts_adapters_is_that_of_plain_peft(lab):
     def after(steps):
         run = lab.run({"algorithm": "sft", "model.name": base, "model.lora": {"rank": 3}, "steps": steps})
