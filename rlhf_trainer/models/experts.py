@@ -94,12 +94,15 @@ class _Replay(TorchFunctionMode):
     def __init__(self, chosen: Tensor, experts: int) -> None:
         super().__init__()
         self._chosen, self._experts = chosen, experts
+        self._unmasked: dict[Tensor, Tensor] = {}  # a replayed expert may lie in a group that the router would hide
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if function is Tensor.masked_fill:
+            self._unmasked[result] = args[0]
         if function not in (torch.topk, Tensor.topk) or args[0].shape[-1] != self._experts:
             return result
         if result.indices.flatten(0, -2).shape != self._chosen.shape:
             return result
         chosen = self._chosen.view_as(result.indices)
-        return type(result)((args[0].gather(-1, chosen), chosen))
+        return type(result)((self._unmasked.get(args[0], args[0]).gather(-1, chosen), chosen))

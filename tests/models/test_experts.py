@@ -10,11 +10,14 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
 
 from rlhf_trainer import UsageError
 from rlhf_trainer.kernels import few_rows
+from rlhf_trainer.models.experts import _Replay
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
+from rlhf_trainer.models.weights import _read_whole
 from rlhf_trainer.parallel.mesh import Axis
 from tests.models.test_models import edited, loaded
 from tests.support import plain
@@ -56,6 +59,17 @@ def test_replay_in_bfloat16_with_resampling(lab):
     settings = GRPO | {"model.name": lab.model("qwen3_moe", num_experts=40), "model.dtype": "bfloat16"}
     settings |= {"rollout.resample": {}, "model.replay_routing": True}
     assert [metrics["moe/routing_agreement"] for metrics in lab.run(settings, dp=2).metrics] == [1, 1]
+
+
+def test_a_replayed_expert_keeps_its_weight_outside_the_routers_best_group():
+    groups = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "topk_method": "group_limited_greedy"}
+    router = DeepseekV2TopkRouter(
+        DeepseekV2Config(hidden_size=4, num_attention_heads=1, num_experts_per_tok=2, **groups)
+    )
+    router.weight.data, logits = torch.eye(4), torch.tensor([[2.0, 1.0, 1.9, 0.0]])
+    with _Replay(torch.tensor([[2, 3]]), 4):
+        _, shares, _ = router(logits)
+    torch.testing.assert_close(shares, logits.softmax(-1)[:, 2:])
 
 
 class Echo:
