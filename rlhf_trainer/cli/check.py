@@ -130,7 +130,7 @@ def _show_layouts(config: "Config", devices: int | None, gpu_memory: float | Non
     tp = config.parallel.tp
     devices = devices or max(torch.cuda.device_count(), tp)
     gpu_bytes = None if gpu_memory is None else int(gpu_memory * 2**30)
-    estimates = plan_layouts(memory_settings(config), read_specs(config), devices, longest_prompt, gpu_bytes)
+    estimates = plan_layouts(memory_settings(config), read_specs(config), devices, longest_prompt, gpu_bytes, tp)
     best = recommend(estimates)
     own = "GPU(s) like this host's" if torch.cuda.is_available() else "CPU process(es)"
     kind = own if gpu_memory is None else f"GPU(s) of {gpu_memory:g} GiB"

@@ -42,11 +42,16 @@ class LayoutEstimate:
 
 
 def plan_layouts(
-    settings: MemorySettings, specs: ModelSpecs, devices: int, longest_prompt: int, gpu_bytes: int | None = None
+    settings: MemorySettings,
+    specs: ModelSpecs,
+    devices: int,
+    longest_prompt: int,
+    gpu_bytes: int | None = None,
+    wanted_tp: int = 1,
 ) -> list[LayoutEstimate]:
     """Each layout that the models allow on this host's kind of device, or else on GPUs of `gpu_bytes`.
 
-    For an offline algorithm, `longest_prompt` is the longest row.
+    For an offline algorithm, `longest_prompt` is the longest row. If `wanted_tp` is not allowed, that is an error.
     """
     if gpu_bytes is None:
         own = claim_device()
@@ -55,8 +60,11 @@ def plan_layouts(
         device = Device("cuda", gpu_bytes, torch.float32 if settings.dtype == "float32" else torch.bfloat16)
     estimates = [_estimate(settings, specs, device, 1, devices, longest_prompt)]
     for tp in (tp for tp in range(2, devices + 1) if devices % tp == 0):
-        with suppress(UsageError):  # some model cannot be split so far
+        try:
             estimates.append(_estimate(settings, specs, device, tp, devices // tp, longest_prompt))
+        except UsageError:  # some model cannot be split so far
+            if tp == wanted_tp:
+                raise
     return estimates
 
 

@@ -187,6 +187,11 @@ def test_check_plans_for_other_hardware(run, weightless):
     assert "configured, too large\n\nThe config is valid, but its layout is not expected to fit." in cramped
 
 
+def test_check_says_why_a_block_cannot_be_split_so_far(run, weightless, tiny_model):
+    code, _, errors = run("check", "run.yaml", f"model.name={tiny_model('phi3')}", "parallel.tp=4")
+    assert code == 2 and "splits into 3 part(s)" in " ".join(errors.split())
+
+
 def test_check_shows_a_prompt_through_its_chat_template(run, weightless):
     Path("chat.jinja").write_text("{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{% endfor %}[bot]")
     output = run("check", "run.yaml", "data.chat=true", "model.chat_template=chat.jinja")[1]
