@@ -32,6 +32,7 @@ from rlhf_trainer.data.stops import stop_token_ids, turn_end_ids
 from rlhf_trainer.data.tokenizer import load_tokenizer
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.models.architecture import empty_classifier, empty_model, is_wrapper
+from rlhf_trainer.models.conversion import store_as
 from rlhf_trainer.models.files import SCORE_FILE, base_of, find_file, stored_tensors
 from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network, Reader
@@ -97,6 +98,8 @@ def _export(spec: ModelSpec, saved: Path, files: ShardReader, tokenizer: Any, st
     hf_config.dtype = torch.float32
     if spec.head == "lm":
         model = empty_model(hf_config, spec.trust_remote_code)
+        if is_wrapper(hf_config) and _has_weights(base := base_of(spec.name)):
+            store_as(model, stored_tensors(base))  # servers know a tower by its published names
         if (saved / "generation_config.json").exists():
             (out / "generation_config.json").write_bytes((saved / "generation_config.json").read_bytes())
         else:
@@ -197,6 +200,8 @@ def _save_config(model: Any, out: Path) -> None:
     model.config.dtype, model.config.architectures = "float32", [type(model).__name__]
     if model.is_remote_code():
         custom_object_save(model, out, config=model.config)
+    elif not model.config.is_remote_code():  # a server that trusts remote code would look for files that are not here
+        vars(model.config).pop("auto_map", None)
     model.config.save_pretrained(out)
 
 

@@ -1,7 +1,7 @@
 """From the tensors in a model's files to those of its modules, without reading any of them before it is sliced."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,9 +21,8 @@ _AVERAGED_ROWS = 4096  # at a time
 
 def by_model_key(model: Any, stored: Mapping[str, Stored]) -> tuple[dict[str, Stored], set[str]]:
     """By the keys of the model's state, under transformers' own rules. Also the stored names that have no place."""
-    stored, keys, transforms = _dequantized(stored), model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    stored, keys = _dequantized(stored), model.state_dict()
+    renamings, converters = _by_kind(get_model_conversion_mapping(model))
     found, unused = {}, set()
     collected: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(stored, key=dot_natural_key):
@@ -45,6 +44,19 @@ def by_model_key(model: Any, stored: Mapping[str, Stored]) -> tuple[dict[str, St
             convert = partial(_convert, model, converter, key, parts)
             found |= {name: _Converted(convert, name, tensor.shape) for name, tensor in convert(meta=True).items()}
     return found, unused
+
+
+def store_as(model: Any, names: Iterable[str]) -> None:
+    """Make `model` save its tensors in the form of files with these names, as it would had it loaded them."""
+    transforms, keys = get_model_conversion_mapping(model), model.state_dict()
+    for name in names:
+        rename_source_key(name, *_by_kind(transforms), model.base_model_prefix, keys)
+    model._weight_conversions = [each for each in transforms if each.was_used()]
+
+
+def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    return renamings, [each for each in transforms if isinstance(each, WeightConverter)]
 
 
 def _slices(index: Any, shape: Sequence[int]) -> list[slice]:

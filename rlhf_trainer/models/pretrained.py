@@ -4,8 +4,11 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Mxfp4Config, PreTrainedConfig
+
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.models.files import base_of, reading_weights
+from rlhf_trainer.models.architecture import decoder_of, empty_model, is_wrapper, keeps_towers
+from rlhf_trainer.models.files import base_of, reading_weights, stored_tensors
 from rlhf_trainer.models.network import transformers_attention
 from rlhf_trainer.models.spec import ModelSpec
 
@@ -22,6 +25,9 @@ def load_pretrained(kind: Any, spec: ModelSpec, **options: Any) -> tuple[Any, se
     """
     base = base_of(spec.name)
     with reading_weights(base):
+        quantization = PreTrainedConfig.get_config_dict(base)[0].get("quantization_config") or {}
+        if quantization.get("quant_method") == "mxfp4":
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
         model, found = kind.from_pretrained(
             base,
             attn_implementation=transformers_attention(spec),
@@ -35,7 +41,14 @@ def load_pretrained(kind: Any, spec: ModelSpec, **options: Any) -> tuple[Any, se
         raise missing_tensor(base, min(below))
     if found["mismatched_keys"]:
         raise wrong_shape(base, *min(found["mismatched_keys"]))
-    return (model if base == spec.name else _merge_adapter(model, spec.name, base)), missing, unused
+    if base != spec.name and _adapts_text_alone(model, spec.name):
+        text = empty_model(model.config, spec.trust_remote_code, AutoModelForCausalLM)
+        setattr(text, text.base_model_prefix, decoder_of(model))
+        text.set_output_embeddings(model.get_output_embeddings())
+        model.set_output_embeddings(_merge_adapter(text, spec.name, base).get_output_embeddings())
+    elif base != spec.name:
+        model = _merge_adapter(model, spec.name, base)
+    return model, missing, unused
 
 
 def missing_tensor(name: str, key: str) -> UsageError:
@@ -69,6 +82,14 @@ def report_unused(spec: ModelSpec, keys: Collection[str], note: Callable[[str], 
         )
     if keys:
         note(f"These tensors of {spec.name} are not used: {listed(keys)}.")
+
+
+def _adapts_text_alone(model: Any, name: str) -> bool:
+    """Whether the adapter was trained on transformers' causal LM of a multimodal model, which has other names."""
+    config = model.config
+    if not is_wrapper(config) or keeps_towers(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    return any(key.startswith("base_model.model.model.layers.") for key in stored_tensors(name))
 
 
 def _merge_adapter(model: Any, name: str, base: str) -> Any:

@@ -171,3 +171,5 @@ def test_gpt_oss_is_read_dequantized(tiny_model, tmp_path):
     )
     assert "quantization_config" in json.loads((target / "config.json").read_text())
     torch.testing.assert_close(*(loaded(folder, Axis(2, 1)).state_dict() for folder in (target, exact)), rtol=0, atol=0)
+    whole, _ = _read_whole(read_spec(str(target), "model.name"))  # as the base of an adapter is
+    torch.testing.assert_close(whole, tensors, rtol=0, atol=0, check_dtype=False)
