@@ -1,6 +1,7 @@
 """The files of a model's folder or hub repository."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,21 @@ ADAPTER_CONFIG = "adapter_config.json"
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_SMALL_TENSOR, _VALUES_AN_OPENING = 2**21, 2**23
+
+
+class _LastFile:
+    """Opening a file parses its header, which lists thousands of experts. Small tensors therefore share an opening."""
+
+    def __init__(self) -> None:
+        self._path, self._values = "", 0
+        self._file: Any = None
+
+    def open(self, path: str, values: int) -> Any:
+        if path != self._path or self._values > _VALUES_AN_OPENING:
+            self._file, self._path, self._values = safe_open(path, "pt"), path, 0
+        self._values += values
+        return self._file
 
 
 @dataclass(frozen=True)
@@ -29,8 +45,11 @@ class InFile:
     path: str
     key: str
     shape: tuple[int, ...]
+    last: _LastFile
 
     def __getitem__(self, index: Any) -> Tensor:
+        if (values := math.prod(self.shape)) <= _SMALL_TENSOR:
+            return self.last.open(self.path, values).get_slice(self.key)[index].clone()
         # Opened anew each time, so that the file's pages do not pile up in this process.
         with safe_open(self.path, "pt") as file:
             return file.get_slice(self.key)[index]
@@ -60,13 +79,15 @@ def reading_weights(name: str) -> Iterator[None]:
 def stored_tensors(name: str) -> dict[str, Stored]:
     """Every tensor in the weights files of `name`. Those of an adapter's folder are the adapter's own."""
     stored: dict[str, Stored] = {}
+    last = _LastFile()
     with reading_weights(name):
         for path in _weights_files(name):
             if path.endswith(".bin"):  # mapped into memory, and never run as code
                 stored |= {key: value for key, value in load_state_dict(path).items() if isinstance(value, Tensor)}
                 continue
             with safe_open(path, "pt") as file:
-                stored |= {key: InFile(path, key, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
+                shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            stored |= {key: InFile(path, key, shape, last) for key, shape in shapes.items()}
     return stored
 
 

@@ -5,6 +5,7 @@ import shutil
 from functools import cache
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from rlhf_trainer import UsageError
 from rlhf_trainer.kernels import few_rows
+from rlhf_trainer.models import files
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
 from rlhf_trainer.parallel.mesh import Axis
@@ -123,6 +125,13 @@ def test_the_decoding_kernel_multiplies_each_experts_rows_at_any_shape(monkeypat
         x, weight = (torch.randn(*shape, inputs, generator=generator) for shape in ((26,), (8, outputs)))
         expected = (weight.repeat_interleave(counts, 0).double() @ x.double()[..., None])[..., 0]
         torch.testing.assert_close(few_rows.grouped(None, x, weight, counts.cumsum(0).int()), expected.float())
+
+
+def test_a_file_is_not_opened_again_for_each_expert(tiny_model):
+    folder = tiny_model("qwen3_moe", num_experts=40)
+    with mock.patch.object(files, "safe_open", side_effect=files.safe_open) as opened:
+        loaded(folder, Axis())
+    assert opened.call_count == 2  # for the names, and for the values
 
 
 def test_only_active_experts_count_as_work(tiny_model):
