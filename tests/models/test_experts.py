@@ -5,16 +5,21 @@ import shutil
 from functools import cache
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
 
 from rlhf_trainer import UsageError
 from rlhf_trainer.kernels import few_rows
+from rlhf_trainer.models import files
+from rlhf_trainer.models.experts import _Replay
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.reading import read_spec
+from rlhf_trainer.models.weights import _read_whole
 from rlhf_trainer.parallel.mesh import Axis
 from tests.models.test_models import edited, loaded
 from tests.support import plain
@@ -58,6 +63,17 @@ def test_replay_in_bfloat16_with_resampling(lab):
     assert [metrics["moe/routing_agreement"] for metrics in lab.run(settings, dp=2).metrics] == [1, 1]
 
 
+def test_a_replayed_expert_keeps_its_weight_outside_the_routers_best_group():
+    groups = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "topk_method": "group_limited_greedy"}
+    router = DeepseekV2TopkRouter(
+        DeepseekV2Config(hidden_size=4, num_attention_heads=1, num_experts_per_tok=2, **groups)
+    )
+    router.weight.data, logits = torch.eye(4), torch.tensor([[2.0, 1.0, 1.9, 0.0]])
+    with _Replay(torch.tensor([[2, 3]]), 4):
+        _, shares, _ = router(logits)
+    torch.testing.assert_close(shares, logits.softmax(-1)[:, 2:])
+
+
 class Echo:
     def reset(self):
         pass
@@ -97,6 +113,12 @@ def test_adapters_reach_the_experts_and_load_in_peft(lab, arch, targets, adapted
     torch.testing.assert_close(applied(IDS).logits, merged, rtol=1e-4, atol=1e-4)
 
 
+def test_adapters_whose_first_matrices_are_frozen_are_exported(lab):
+    settings = {"algorithm": "sft", "model.name": lab.model("mixtral"), "model.lora": {"rank": 3}, "steps": 1}
+    first, final = lab.run(settings | {"model.freeze": ["*.lora_A*"]}).weights()["actor"]
+    assert not any(first[name].equal(final[name]) for name in first if ".experts." in name)
+
+
 def test_an_update_of_the_experts_adapters_is_that_of_plain_peft(lab):
     def after(steps):
         run = lab.run({"algorithm": "sft", "model.name": base, "model.lora": {"rank": 3}, "steps": steps})
@@ -125,6 +147,13 @@ def test_the_decoding_kernel_multiplies_each_experts_rows_at_any_shape(monkeypat
         torch.testing.assert_close(few_rows.grouped(None, x, weight, counts.cumsum(0).int()), expected.float())
 
 
+def test_a_file_is_not_opened_again_for_each_expert(tiny_model):
+    folder = tiny_model("qwen3_moe", num_experts=40)
+    with mock.patch.object(files, "safe_open", side_effect=files.safe_open) as opened:
+        loaded(folder, Axis())
+    assert opened.call_count == 2  # for the names, and for the values
+
+
 def test_only_active_experts_count_as_work(tiny_model):
     few, many = (Network(read_spec(tiny_model("qwen3_moe", num_experts=count), "model.name")) for count in (5, 40))
     assert many.active_sizes()[0] - few.active_sizes()[0] == pytest.approx(2 * 35 * 36)  # the routers
@@ -151,3 +180,5 @@ def test_gpt_oss_is_read_dequantized(tiny_model, tmp_path):
     )
     assert "quantization_config" in json.loads((target / "config.json").read_text())
     torch.testing.assert_close(*(loaded(folder, Axis(2, 1)).state_dict() for folder in (target, exact)), rtol=0, atol=0)
+    whole, _ = _read_whole(read_spec(str(target), "model.name"))  # as the base of an adapter is
+    torch.testing.assert_close(whole, tensors, rtol=0, atol=0, check_dtype=False)
