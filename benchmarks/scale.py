@@ -81,7 +81,7 @@ class RandomBackend:
     def __init__(self, network, *_):
         self._scores = network.spec.head == "score"
 
-    def forward(self, batch, objective):
+    def forward(self, batch, objective, _):
         first, second = torch.rand(2, len(batch.labels), requires_grad=True)
         outputs = first if self._scores else TokenStatistics(-first, second)
         loss = objective.loss_for(batch.actions)(slice(None), outputs) if objective.loss_for else None

@@ -77,9 +77,10 @@ def test_a_run_is_that_of_the_cpu(lab, card_lab, arch, settings, layout):
     assert_same_run(card_lab.run(settings, patch=on_a_card, **layout), lab.run(settings))
 
 
-def test_bfloat16_passes_every_probe_and_stays_near_float32(lab, card_lab):
+@pytest.mark.parametrize("card", [on_a_card, pytest.param(probed_card, marks=pytest.mark.slow)])
+def test_bfloat16_stays_near_float32(lab, card_lab, card):
     settings = GRPO | small(lab, "qwen3") | {"steps": 1}
-    run = card_lab.run(settings | {"model.dtype": "auto"}, patch=probed_card)
+    run = card_lab.run(settings | {"model.dtype": "auto"}, patch=card)
     (ours,), (exact,) = run.metrics, lab.run(settings).metrics
     assert ours["training/rollout_probs_diff_max"] < 0.01 and ours["perf/mfu_peak"] > 0
     assert ours["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.05)

@@ -10,7 +10,7 @@ import traceback
 from multiprocessing.connection import wait
 
 # Workers are forked from one server that has done these imports, so a restart is cheap.
-_PRELOADED = ["torch.distributed.fsdp", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"]
+_PRELOADED = ["rlhf_trainer.run.start", "peft"]
 
 
 class RankTraceback(Exception):
