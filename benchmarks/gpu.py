@@ -57,6 +57,7 @@ class Workload:
         )
 
 
+LARGE = Workload(hidden=2048, mlp=6144)  # Qwen3-1.7B
 TINY = Workload(101, 32, 48, 2, 4, 2, 8, prompts=2, samples=2, prompt_tokens=5, new_tokens=4)
 
 
@@ -111,6 +112,7 @@ def measure_ours(
         "sampler_logprob_gap": gap,
         "generated_tokens": len(batch.sampler_logprobs),
         "generation_s": generation,
+        "microbatch_tokens": budgets.microbatch_tokens,
         "update_s": update_s,
         "update_tflops": actor.flops / update_s / 1e12,
     }
@@ -131,9 +133,10 @@ def measure_generate(prompts: torch.Tensor, load: Workload, dtype: torch.dtype) 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy size that runs on a CPU, to try the script")
+    parser.add_argument("--large", action="store_true", help="the shape of Qwen3-1.7B")
     parser.add_argument("--peak-tflops", type=float, help="the card's dense bfloat16 rate; known for the common ones")
     options = parser.parse_args(arguments)
-    load = TINY if options.tiny else Workload()
+    load = TINY if options.tiny else LARGE if options.large else Workload()
     torch.manual_seed(0)
     prompts = torch.randint(load.vocabulary, (load.prompts, load.prompt_tokens))
     with tempfile.TemporaryDirectory() as folder, open_mesh(1, 600) as mesh:

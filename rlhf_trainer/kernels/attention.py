@@ -23,7 +23,7 @@ def tilings(dim: int, dtype: torch.dtype) -> tuple[Tiling, Tiling, Tiling]:
     """For the output, the queries' gradient and the keys'. All fit the 99 KiB of shared memory that any card gives."""
     if dim * dtype.itemsize > 256:
         return Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
-    return Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)
+    return Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3)  # the fastest of those on an H100
 
 
 @triton.jit

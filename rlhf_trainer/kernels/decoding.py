@@ -110,7 +110,7 @@ def combine_kernel(results, log_norm, out, PARTS: tl.constexpr, DIM: tl.constexp
 
 
 def kernel_shape(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) -> dict[str, int]:
-    """`tl.dot` takes powers of two from 16 up. A block of keys is kept to 16 KiB of shared memory."""
+    """`tl.dot` takes powers of two from 16 up. A block of keys is kept to 8 KiB of shared memory."""
     group, block_dim = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
     return {
         "KV_HEADS": kv_heads,
@@ -119,7 +119,9 @@ def kernel_shape(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dt
         "PAGE": page,
         "BLOCK_GROUP": max(triton.next_power_of_2(group), 16),
         "BLOCK_DIM": block_dim,
-        "BLOCK_KEYS": min(max(2**14 // (block_dim * dtype.itemsize), 16), 64),
+        "BLOCK_KEYS": min(max(2**13 // (block_dim * dtype.itemsize), 16), 64),
+        "num_warps": 1 if group <= 16 and block_dim <= 128 and dtype.itemsize == 2 else 4,
+        "num_stages": 2,
     }
 
 

@@ -46,7 +46,7 @@ class ShardedAdamW:
             [self.moments["exp_avg"][name] for name in gradients],
             [self.moments["exp_avg_sq"][name] for name in gradients],
             [],
-            [torch.full((), float(self.updates), device=device) for _ in gradients],
+            list(torch.full((len(gradients),), float(self.updates), device=device)),
             fused=True,
             grad_scale=torch.full((), excess, device=device) if excess > 1 else None,
             amsgrad=False,
@@ -61,6 +61,8 @@ class ShardedAdamW:
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     """In float64, without a float64 copy of any tensor: the rows are summed first."""
+    if tensors and tensors[0].is_cuda:  # a GPU sums in a tree, and this takes a few launches for all
+        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
     rows = []
     for tensor in tensors:
         if tensor.dim() == 1 and len(tensor) > _ROW:

@@ -55,6 +55,10 @@ class Device:
         """Whether unsharded gradients are small enough to keep between micro-batches, and reduce once an update."""
         return 4 * gradient_values < 0.1 * self.memory
 
+    def stays_gathered(self, values: float) -> bool:
+        """Whether an update gathers the weights only once. For a small model, FSDP's Python outlasts a GPU's work."""
+        return self.kind == "cuda" and self.keeps_whole(values)
+
 
 @dataclass(frozen=True)
 class _Model:
@@ -149,6 +153,8 @@ class Footprint:
         casts = model.trained > 0 and self._stage is None and width != 4
         # Gathered weights arrive in a flat buffer, and a gradient leaves in one.
         weights = in_use * width * (2 if self._gathers(model) else casts)
+        if model.trained and self._stage is None and not settings.offload and self._device.stays_gathered(model.values):
+            weights += model.values * width * (casts or self._gathers(model))
         leaving = 4 * min(max(model.outside, model.layer), model.trained) if model.dp > 1 else 0
         logits = min(tokens * model.vocabulary, CHUNK_LOGITS[self._device.kind]) * 4 * _LOGIT_COPIES
         if not model.trained:

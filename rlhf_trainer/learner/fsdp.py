@@ -1,6 +1,7 @@
 """The FSDP2 backend. One float32 rank without offload has nothing to shard, and runs the module as it is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,8 +14,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rlhf_trainer.learner.adamw import ShardedAdamW
-from rlhf_trainer.learner.backend import Backend, StateKind, StatePiece, StateReader
-from rlhf_trainer.learner.memory import keeps_whole_gradients
+from rlhf_trainer.learner.backend import Backend, Microbatch, StateKind, StatePiece, StateReader
+from rlhf_trainer.learner.memory import keeps_whole
 from rlhf_trainer.learner.settings import Execution, Training
 from rlhf_trainer.models.network import Reader, ShardedModule
 from rlhf_trainer.parallel.shards import Shard
@@ -31,7 +32,7 @@ class FsdpBackend(Backend):
         self._dtype, self._offload = execution.dtype, execution.offload
         trained = any(parameter.requires_grad for parameter in network.parameters())
         self._sharded = mesh.shard.size > 1 or self._offload or (trained and self._dtype != torch.float32)
-        self._reduce_once = self._sharded and keeps_whole_gradients(network, execution)
+        self._reduce_once, self._gather_once = keeps_whole(network, execution) if self._sharded else (False, False)
         shard = self._sharder() if self._sharded else lambda unit: None
         for unit in [*network.layers(), network]:  # one at a time, so that no rank ever holds the whole model
             network.fill(unit, partial(self._read_own, read), mesh.device, self._dtype)
@@ -67,6 +68,13 @@ class FsdpBackend(Backend):
             unit, mesh=device_mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=offload
         )
 
+    def update(self, microbatches: Sequence[Microbatch], lr: float) -> tuple[list[Any], float]:
+        with ExitStack() as afterwards:
+            if self._gather_once:
+                self._network.set_reshard_after_forward(False)
+                afterwards.callback(self._network.set_reshard_after_forward, True)
+            return super().update(microbatches, lr)
+
     def forward(self, *args: Any) -> Any:
         result = self._network(*args)
         if not self._trained and hasattr(self._network, "reset_iter_state"):
@@ -76,6 +84,8 @@ class FsdpBackend(Backend):
     def backward(self, loss: Tensor, last: bool) -> None:
         if self._reduce_once:
             self._network.set_requires_gradient_sync(last)
+        if self._gather_once:
+            self._network.set_reshard_after_backward(last)
         (loss * self._mesh.shard.size).backward()  # FSDP averages over the ranks
 
     def step(self, lr: float) -> float:

@@ -98,11 +98,17 @@ def scoring_tokens(asked: int | Literal["auto"], device: torch.device) -> int:
     return min(_FULL_SPEED_TOKENS[device.type], 4096) if asked == "auto" else asked
 
 
-def keeps_whole_gradients(network: ShardedModule, execution: Execution) -> bool:
-    """Collective. From whole shapes, because ranks with uneven shards must agree."""
-    values = sum(math.prod(network.shards[name].shape) for name, p in network.named_parameters() if p.requires_grad)
-    mesh = execution.mesh
-    return not execution.offload and _smallest_device(mesh, execution.dtype).keeps_whole(values / mesh.tp.size)
+def keeps_whole(network: ShardedModule, execution: Execution) -> tuple[bool, bool]:
+    """Collective: whether the gradients, and whether the weights, stay unsharded between micro-batches.
+
+    From whole shapes, because ranks with uneven shards must agree.
+    """
+    if execution.offload:
+        return False, False
+    mesh, device = execution.mesh, _smallest_device(execution.mesh, execution.dtype)
+    sizes = {p: math.prod(network.shards[name].shape) / mesh.tp.size for name, p in network.named_parameters()}
+    trained = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
+    return device.keeps_whole(trained), device.stays_gathered(sum(sizes.values()))
 
 
 def _budgets(settings: MemorySettings, footprint: Footprint, device: Device, longest_prompt: int) -> Budgets:

@@ -66,7 +66,7 @@ def on_a_card():
     ("arch", "settings", "layout"),
     [
         ("qwen3", PPO, {}),
-        ("qwen3", GRPO | {"model.lora.rank": 2, "rollout.top_p": 0.9}, {"dp": 2}),
+        ("qwen3", GRPO | {"model.lora.rank": 2, "rollout.top_p": 0.9, "update.microbatch_tokens": 8}, {"dp": 2}),
         ("qwen3_moe", GRPO | {"model.replay_routing": True}, {"offload": True}),
         ("llama", PPO | {"model.activation_checkpointing": True}, {"tp": 2, "sequence": True}),
     ],

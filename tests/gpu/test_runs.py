@@ -52,7 +52,12 @@ def test_float32_is_the_plain_trainer(lab, arch):
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "sequence": True}, {"dp": 2}, {"dp": 2, "offload": True}], ids=str)
 def test_two_ranks_are_one(lab, layout):
-    settings = PPO | {"model.name": lab.model("qwen3"), "rollout.top_p": 0.9, "model.activation_checkpointing": True}
+    settings = PPO | {
+        "model.name": lab.model("qwen3"),
+        "rollout.top_p": 0.9,
+        "update.microbatch_tokens": 40,
+        "model.activation_checkpointing": True,
+    }
     assert_same_run(lab.run(settings, patch=sharing_a_card, **layout), lab.run(settings))
 
 
