@@ -76,7 +76,7 @@ class RandomEngine:
 class RandomBackend:
     """The real loss and its gradient, on made-up outputs."""
 
-    update = Backend.update
+    update, changes = Backend.update, 0
 
     def __init__(self, network, *_):
         self._scores = network.spec.head == "score"
