@@ -59,6 +59,7 @@ class Trajectory(Sample):
     messages: list[Message] | None = None  # the response's turns, where the prompt is a chat
     environment_reward: float | None = None  # summed over the episode
     environment_error: str | None = None  # why the episode broke off, under on_error: skip; it stays unscored
+    source_values: dict[str, float] = field(default_factory=dict)  # by source, before its weight and offset
     raw_score: float | None = None  # the weighted sum of the sources; None if unscored
     score: float | None = None  # after penalties and clipping; None if unscored
     token_scores: list[float] | None = None  # weighted per-token rewards, for each action token

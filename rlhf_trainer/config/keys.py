@@ -6,7 +6,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from rlhf_trainer.config.schema import Config, Section
+from rlhf_trainer.config.schema import Config
+from rlhf_trainer.config.section import Section
 from rlhf_trainer.config.yamltext import Key
 
 

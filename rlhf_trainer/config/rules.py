@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from rlhf_trainer.config.messages import did_you_mean
-from rlhf_trainer.config.schema import Config, RewardSource
-from rlhf_trainer.config.unused import ESTIMATORS, POLICIES, SOURCE_KINDS, unused_keys
+from rlhf_trainer.config.reward_rules import require_reward_extras, reward_problems
+from rlhf_trainer.config.schema import Config
+from rlhf_trainer.config.unused import ESTIMATORS, POLICIES, unused_keys
 from rlhf_trainer.errors import UsageError, require_extra
 
 _SERVER_URL = re.compile(
@@ -17,7 +18,7 @@ def check_rules(config: Config, *, has_dataset: bool = False, has_reward_functio
     """Raise one `UsageError` for all that is wrong. The flags say what the Python API supplies beside the config."""
     problems = list(_general(config, has_dataset, has_reward_functions))
     if not config.offline:
-        problems += [*_algorithm(config), *_servers(config), *_rewards(config, has_reward_functions)]
+        problems += [*_algorithm(config), *_servers(config), *reward_problems(config, has_reward_functions)]
     # A misspelt estimator would otherwise bring a complaint about every critic key with it.
     problems = problems or [f"{key.name} has no effect, since {key.reason}. Remove it." for key in unused_keys(config)]
     if problems:
@@ -102,44 +103,12 @@ def _servers(config: Config) -> Iterator[str]:
         )
 
 
-def _rewards(config: Config, has_reward_functions: bool) -> Iterator[str]:
-    reward = config.reward
-    if not (reward.sources or has_reward_functions or config.rollout.environment):
-        if config.advantage.estimator != "none" and config.loss.pg_coef > 0:
-            yield f"{config.algorithm} needs a reward. Add one, as in reward.sources: [{{function: rewards.py:score}}]."
-        elif config.rollout.resample:
-            yield "rollout.resample compares scores, and there is no reward source. Add one, or remove it."
-    for index, source in enumerate(reward.sources):
-        yield from (f"reward.sources.{index} {problem}" for problem in _source(source))
-    names = [source.name for source in reward.sources if source.name]
-    for name in sorted({name for name in names if names.count(name) > 1}):
-        yield f"Several reward sources are named {name}. Give each its own name."
-    buffer = reward.length_penalty and reward.length_penalty.buffer_tokens
-    if buffer and buffer > config.rollout.max_new_tokens:
-        yield "reward.length_penalty.buffer_tokens is more than rollout.max_new_tokens. Lower it."
-
-
-def _source(source: RewardSource) -> Iterator[str]:
-    kinds = [kind for kind in SOURCE_KINDS if getattr(source, kind) is not None]
-    if len(kinds) != 1:
-        yield f"needs exactly one of {', '.join(SOURCE_KINDS)}, and has {' and '.join(kinds) or 'none'}."
-    if source.url is not None and not source.url.lower().startswith(("http://", "https://", "${")):
-        yield "has a url that does not start with http:// or https://."
-    if source.builtin == "regex" and source.pattern is None:
-        yield "is the built-in regex, which needs a pattern."
-    try:
-        re.compile(source.pattern or "")
-    except (re.error, OverflowError, RecursionError) as error:
-        yield f"has a pattern that is not a regular expression: {error}."
-
-
 def _check_extras(config: Config) -> None:
     if config.parallel.backend == "deepspeed":
         require_extra("deepspeed", "deepspeed", "parallel.backend: deepspeed")
     if config.model.lora:
         require_extra("peft", "lora", "model.lora")
-    if any(source.builtin == "math" for source in config.reward.sources):
-        require_extra("math_verify", "math", "The built-in reward math")
+    require_reward_extras(config.reward)
     for tracker in config.logging.trackers:
         extra = tracker if tracker in ("wandb", "tensorboard") else None
         require_extra(tracker, extra, f"logging.trackers: {tracker}")

@@ -1,42 +1,14 @@
-"""Every config key, with its type, default and meaning."""
+"""Every config key but the rewards', with its type, default and meaning."""
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from rlhf_trainer.config.presets import OFFLINE, PRESETS, merge
-
-Count = Annotated[int, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _plain_value(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        has_flag = any(isinstance(item, bool) for item in (value if isinstance(value, list | tuple) else [value]))
-        if has_flag and bool not in (annotation, *get_args(annotation)):  # pydantic would read true as 1
-            raise ValueError("cannot be true or false. Give it a value, with quotes if it is text")
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+from rlhf_trainer.config.rewards import RewardConfig
+from rlhf_trainer.config.section import Count, Natural, Positive, Section, Share, Weight
 
 
 class LoraConfig(Section):
@@ -183,63 +155,6 @@ class RolloutConfig(Section):
     """With no server left, the run waits this long for one, then saves and stops."""
     weights_dir: Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)] | None = None
     """A folder that the servers see under the same path, for handing weights over; by default output_dir."""
-
-
-class RewardSource(Section):
-    function: str | None = None
-    """file.py:name or package.module:name."""
-    model: str | None = None
-    """A classifier or reward model: hub name or folder."""
-    builtin: Literal["gsm8k", "math", "exact_match", "regex", "length"] | None = None
-    """A scorer that ships with the package."""
-    url: str | None = None
-    """An HTTP scorer."""
-    name: str | None = None
-    """Its name in the metrics."""
-    weight: float = 1.0
-    """The source adds weight · (value + offset) to the score."""
-    offset: float = 0.0
-    """Added to the source's value."""
-    kwargs: dict[str, Any] = {}
-    """function: constant arguments."""
-    columns: dict[str, str] = {}
-    """function: maps argument names to columns."""
-    in_process: bool = False
-    """function: run in the trainer's process, not in a worker. Needed to use the GPU."""
-    label: str | None = None
-    """model: the class whose probability is the score; without it, a one-output model's raw score."""
-    strict: bool = False
-    """gsm8k: require "####" before the answer."""
-    pattern: str | None = None
-    """regex: scores 1 where the response contains a match."""
-    batch_size: Count = 64
-    """url: samples in one request."""
-    retries: Natural = 3
-    """url: further tries after a failed request."""
-    headers: dict[str, str] = {}
-    """url: request headers; ${NAME} is read from the environment."""
-
-
-class LengthPenaltyConfig(Section):
-    buffer_tokens: Count | None = None
-    """The penalty grows over this many last tokens; by default a fifth of max_new_tokens."""
-    factor: Weight = 1.0
-    """The penalty at max_new_tokens."""
-
-
-class RewardConfig(Section):
-    sources: list[RewardSource] = []
-    """Each has one of function, model, builtin and url."""
-    clip: Positive | None = None
-    """Clamp the score to ±clip."""
-    missing_eos_penalty: Weight = 0.0
-    """Taken off the score of a sample that was cut off."""
-    length_penalty: LengthPenaltyConfig | None = None
-    """A soft penalty near max_new_tokens."""
-    timeout_s: Positive = 300.0
-    """For one call of a source, or one turn of an environment."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """skip leaves the samples of a failed call unscored."""
 
 
 class KLConfig(Section):

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf_trainer.config.keys import dotted
-from rlhf_trainer.config.schema import Config, RewardSource, Section
+from rlhf_trainer.config.reward_rules import idle_in_reward, idle_in_source
+from rlhf_trainer.config.rewards import SOURCE_KINDS, RewardSource
+from rlhf_trainer.config.schema import Config
+from rlhf_trainer.config.section import Section
 from rlhf_trainer.config.yamltext import Key
 
 ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce_pp", "none")
 POLICIES = ("clip", "gspo", "cispo")
-SOURCE_KINDS = ("function", "model", "builtin", "url")
 
 _ONLINE_ONLY = (
     "teacher critic rollout reward kl advantage loss update.ppo_epochs update.minibatches data.ptx "
@@ -37,7 +39,7 @@ def unused_keys(config: Config) -> list[Unused]:
         for key in (key for name in names.split() for key in _changed(config, preset, _key(name))):
             found.setdefault(key, Unused(key, reason, [_key(name) for name in deciders.split()]))
     for index, source in enumerate(config.reward.sources):
-        for name, owner in _idle_in_source(source):
+        for name, owner in idle_in_source(source):
             key = ("reward", "sources", index, name)
             if getattr(source, name) != RewardSource.model_fields[name].default:
                 found[key] = Unused(key, f"only a source with {owner} uses it", [(*key[:3], k) for k in SOURCE_KINDS])
@@ -51,6 +53,7 @@ def _idle(c: Config) -> Iterator[tuple[str, str, str]]:
         yield "data.max_prompt_tokens", f"{c.algorithm} limits whole rows with data.max_tokens", "algorithm"
     else:
         yield from _idle_online(c)
+        yield from idle_in_reward(c)
     if c.algorithm not in ("dpo", "simpo"):
         yield "preference.beta", "only dpo and simpo use it", "algorithm"
     if c.algorithm != "simpo":
@@ -118,19 +121,6 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
         yield "rollout.in_flight", "rollout.lag is 0", "rollout.lag"
     if c.rollout.temperature == 0 and not c.eval.temperature:
         yield "rollout.top_k rollout.top_p", "rollout.temperature is 0", "rollout.temperature"
-
-
-def _idle_in_source(source: RewardSource) -> Iterator[tuple[str, str]]:
-    if source.function is None:
-        yield from ((name, "function") for name in ("kwargs", "columns", "in_process"))
-    if source.model is None:
-        yield "label", "model"
-    if source.url is None:
-        yield from ((name, "url") for name in ("batch_size", "retries", "headers"))
-    if source.builtin != "gsm8k":
-        yield "strict", "builtin: gsm8k"
-    if source.builtin != "regex":
-        yield "pattern", "builtin: regex"
 
 
 def _key(name: str) -> Key:

@@ -11,7 +11,7 @@ from math import floor, log10
 from pathlib import Path
 from typing import Any
 
-from rlhf_trainer.config.schema import RewardConfig, RewardSource
+from rlhf_trainer.config.rewards import RewardConfig, RewardSource
 from rlhf_trainer.data.rows import Notes, Row
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.rewards.answers import for_math_verify, gives_number, label_number

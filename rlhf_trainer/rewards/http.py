@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import httpx
 from httpx_retries import Retry, RetryTransport
 
-from rlhf_trainer.config.schema import RewardSource
+from rlhf_trainer.config.rewards import RewardSource
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.rewards.decoding import Decoder
 from rlhf_trainer.rewards.outcomes import CallFailed, NoAnswer, Outcome, read_batch

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlhf_trainer.config.schema import DataConfig, RewardSource
+from rlhf_trainer.config.rewards import RewardSource
+from rlhf_trainer.config.schema import DataConfig
 from rlhf_trainer.data.chat import encode_rendered, opening_ids, render_chat
 from rlhf_trainer.data.examples import encode_for_scoring
 from rlhf_trainer.data.tokenizer import load_tokenizer

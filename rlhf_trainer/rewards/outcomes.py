@@ -29,6 +29,10 @@ class Outcome:
     extras: dict[str, Any] = field(default_factory=dict)  # written to the rollout files
     error: str | None = None
 
+    @property
+    def total(self) -> float | None:
+        return sum(self.value) if isinstance(self.value, list) else self.value
+
 
 def read_batch(returned: Any, samples: Sequence[Trajectory]) -> list[Outcome]:
     """From a list with an entry for each sample, or a dict of such lists."""

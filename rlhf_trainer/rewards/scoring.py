@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rlhf_trainer.config.schema import DataConfig, RewardConfig, RewardSource, RolloutConfig
+from rlhf_trainer.config.rewards import RewardConfig, RewardSource
+from rlhf_trainer.config.schema import DataConfig, RolloutConfig
 from rlhf_trainer.data.rows import listing
 from rlhf_trainer.errors import RunError, UsageError
 from rlhf_trainer.learner.settings import Execution
@@ -157,6 +158,7 @@ class PendingScores:
             if not has_source and sample.environment_reward is None:  # distillation
                 terms.append((RewardSource(), Outcome(0.0)))
             set_scores(sample, terms, rewards.reward, rewards.rollout.max_new_tokens)
+            sample.source_values = {name: o.total for name, o in own.items() if o.total is not None}
             sample.reward_extras = {f"{name}/{key}": v for name, o in own.items() for key, v in o.extras.items()}
             sample.reward_extras |= {f"{name}/error": o.error for name, o in own.items() if o.error}
         summaries = rewards.mesh.batch.gather_objects(_Summary.of(samples, by_source))
@@ -211,8 +213,8 @@ class _Summary:
         failures = []
         for name, outcomes in by_source.items():
             for outcome in outcomes.values():
-                if (value := outcome.value) is not None:
-                    series[f"reward/{name}/mean"].append(sum(value) if isinstance(value, list) else value)
+                if outcome.total is not None:
+                    series[f"reward/{name}/mean"].append(outcome.total)
                 for key, number in outcome.numbers.items():
                     series[f"reward/{name}/{key}/mean"].append(number)
             if failed := [i for i, outcome in outcomes.items() if outcome.error]:

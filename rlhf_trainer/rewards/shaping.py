@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlhf_trainer.config.schema import RewardConfig, RewardSource
+from rlhf_trainer.config.rewards import RewardConfig, RewardSource
 from rlhf_trainer.rewards.outcomes import Outcome
 from rlhf_trainer.types import Trajectory
 

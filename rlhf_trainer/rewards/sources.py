@@ -10,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from rlhf_trainer.config.schema import RewardConfig, RewardSource
+from rlhf_trainer.config.rewards import RewardConfig, RewardSource
 from rlhf_trainer.config.secrets import source_without_secrets
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.rewards.builtins import Builtin

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from rlhf_trainer.config.schema import RewardConfig, RolloutConfig
+from rlhf_trainer.config.rewards import RewardConfig
+from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.stops import turn_end_ids
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.errors import RunError, UsageError

@@ -83,7 +83,7 @@ def join_rollouts(parts: Sequence[tuple[Rollout, Scores, Sequence[int]]], metric
 def _score(sample: Trajectory) -> Score | None:
     if sample.score is None or sample.raw_score is None:
         return None
-    return Score(sample.score, sample.raw_score, sum(sample.token_scores or ()))
+    return Score(sample.score, sample.raw_score, sum(sample.token_scores or ()), sample.source_values)
 
 
 def _flat(rows: Iterable[ArrayLike], dtype: DTypeLike) -> Tensor:

@@ -40,6 +40,7 @@ class Score(NamedTuple):
     value: float  # after penalties and clipping
     raw: float  # the weighted sum of the sources
     per_token_sum: float = 0.0
+    sources: Mapping[str, float] = {}  # the value of each that gave one, before its weight and offset
 
     @property
     def total(self) -> float:
