@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -100,11 +101,11 @@ def measure_ours(
     generation = seconds(lambda: roll_out(engine, prompts, load), mesh.device)
 
     minibatch = Minibatch(batch, range(len(batch.samples)), config.loss.aggregation, load.new_tokens, mesh.device)
-    term = policy_term(minibatch, ActorSettings(config.loss, config.kl, 1.0), lambda _: {}, at_reference=False)
+    term = policy_term(minibatch, ActorSettings(config.loss, config.kl, 1.0), at_reference=False)
 
     def update() -> None:
         actor.flops = 0.0
-        if actor.update([term], lr=1e-6).skipped:
+        if not math.isfinite(actor.update([term], lr=1e-6).grad_norm):
             raise SystemExit("The gradient is not finite.")
 
     update_s = seconds(update, mesh.device)

@@ -76,7 +76,7 @@ class RandomEngine:
 class RandomBackend:
     """The real loss and its gradient, on made-up outputs."""
 
-    update, changes = Backend.update, 0
+    accumulate, apply, changes = Backend.accumulate, Backend.apply, 0
 
     def __init__(self, network, *_):
         self._scores = network.spec.head == "score"
@@ -90,7 +90,7 @@ class RandomBackend:
     def backward(self, loss, last):
         loss.backward()
 
-    def step(self, lr):
+    def step(self, rates):
         return 1.0
 
 

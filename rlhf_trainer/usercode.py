@@ -7,16 +7,36 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlhf_trainer.errors import UsageError
 
+_PASSED = "<python>"
+
+
+class PassedFunction(str):
+    """A callable that stands in a config for a name. It is written down and compared as that name."""
+
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "PassedFunction":
+        inner = function.func if isinstance(function, partial) else function
+        passed = cls(f"{_PASSED}:{getattr(inner, '__name__', type(inner).__name__)}")
+        passed.function = function
+        return passed
+
 
 def load_object(reference: str, key: str) -> Any:
     """The callable named by `file.py:name` or `package.module:name`; `key` is the config key, for errors."""
+    if isinstance(reference, PassedFunction):
+        return reference.function
     where, _, name = reference.rpartition(":")
+    if where == _PASSED:
+        raise UsageError(f"{key}: {name} was passed from Python. Pass it again, or name it as file.py:{name}.")
     if not where or not name:
         raise UsageError(f"{key}: write {reference!r} as file.py:name or package.module:name.")
     if where.endswith(".py") and not Path(where).is_file():

@@ -9,21 +9,30 @@ from torch import Tensor
 _RUN = 64
 
 
-def discounted_sums(values: Tensor, discount: float) -> Tensor:
-    """A product gives the sums within each run of tokens, so that a long response needs no long loop."""
+def discounted_sums(values: Tensor, discount: float | Tensor) -> Tensor:
+    """With one discount, or one for each sample.
+
+    A product gives the sums within each run of tokens, so that a long response needs no long loop.
+    """
     samples, length = values.shape
     steps = torch.arange(min(length, _RUN), dtype=values.dtype)
-    weights = (discount ** (steps[:, None] - steps).clamp(min=0)).tril()
+    base = torch.as_tensor(discount, dtype=values.dtype)[..., None, None]
+    weights = (base ** (steps[:, None] - steps).clamp(min=0)).tril()
     sums = torch.nn.functional.pad(values, (0, -length % len(steps))).reshape(samples, -1, len(steps)) @ weights
     if length > _RUN:
         following = discounted_sums(sums[:, 1:, 0], discount**_RUN)
-        sums[:, :-1].addcmul_(following[..., None], discount ** (_RUN - steps))
+        sums[:, :-1].addcmul_(following[..., None], base ** (_RUN - steps))
     return sums.flatten(1)[:, :length]
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
     following = torch.nn.functional.pad(values[:, 1:], (0, 1))
     return discounted_sums(rewards + gamma * following - values, gamma * lam)
+
+
+def lam_for_lengths(lengths: Tensor, lam: float, alpha: float) -> Tensor:
+    """So that the score still reaches the first tokens of a long response."""
+    return (1 - 1 / (alpha * lengths.double())).clamp(min=lam)
 
 
 def grpo(totals: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ from rlhf_trainer.errors import UsageError
 from rlhf_trainer.models.architecture import empty_classifier, empty_model, is_wrapper
 from rlhf_trainer.models.conversion import store_as
 from rlhf_trainer.models.files import SCORE_FILE, base_of, find_file, stored_tensors
+from rlhf_trainer.models.heads import VALUE_HEAD
 from rlhf_trainer.models.lora import Lora
 from rlhf_trainer.models.network import Network, Reader
 from rlhf_trainer.models.proof import find_abilities
@@ -87,12 +88,19 @@ def export_learners(saved: Path, format_version: int, config: Config, out: Path)
             tokenizer = load_tokenizer(str(saved / "tokenizer"), trust_remote_code=trusted)
             stops = stop_token_ids(str(saved / role), tokenizer)
             stops |= turn_end_ids(tokenizer, stops, config.data.chat_template_kwargs)
-            _export(spec, saved / role, files, tokenizer, stops, target)
+            read = _reader(network := Network(spec), files)
+            _export(network, read, saved / role, tokenizer, stops, target)
+            if VALUE_HEAD in files.names:  # a shared critic leaves as a model of its own, as any other does
+                critic = Network(replace(spec, head="score", frozen=()))
+                _export(critic, _with_value_head(read, files), saved / role, tokenizer, stops, out / "critic")
 
 
-def _export(spec: ModelSpec, saved: Path, files: ShardReader, tokenizer: Any, stops: frozenset[int], out: Path) -> None:
-    network = Network(spec)
-    read = _reader(network, files)
+def _with_value_head(read: Reader, files: ShardReader) -> Reader:
+    return lambda name, shard: files.read("weight", VALUE_HEAD, shard) if name == "head.weight" else read(name, shard)
+
+
+def _export(network: Network, read: Reader, saved: Path, tokenizer: Any, stops: frozenset[int], out: Path) -> None:
+    spec = network.spec
     out.mkdir(exist_ok=True)
     hf_config = deepcopy(spec.hf_config)
     hf_config.dtype = torch.float32

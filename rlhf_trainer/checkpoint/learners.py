@@ -10,15 +10,25 @@ from rlhf_trainer.checkpoint.shard_files import ShardWriter
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.learner.backend import StateKind
 from rlhf_trainer.learner.learner import Learner
+from rlhf_trainer.learner.reference import MovingReference
 from rlhf_trainer.models.files import base_of
 
 
 class LearnerFiles:
     """To be written once. Making one is collective; its methods are not."""
 
-    def __init__(self, learners: Mapping[str, Learner], tokenizer: Tokenizer, kinds: tuple[StateKind, ...]) -> None:
+    def __init__(
+        self,
+        learners: Mapping[str, Learner],
+        tokenizer: Tokenizer,
+        kinds: tuple[StateKind, ...],
+        reference: MovingReference | None = None,
+    ) -> None:
         self._specs = {role: learner.network.spec for role, learner in learners.items()}
-        self._shards = {role: ShardWriter(learner, kinds) for role, learner in learners.items()}
+        self._shards = {role: ShardWriter(each, each.backend.state(), kinds) for role, each in learners.items()}
+        if reference:
+            self._specs["reference"] = reference.network.spec
+            self._shards["reference"] = ShardWriter(reference, reference.state(), ("weight",))
         self._tokenizer = tokenizer
         self.nbytes = sum(shards.nbytes for shards in self._shards.values())
 

@@ -6,7 +6,7 @@ so a reader opens only the files that overlap the part that it wants.
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from torch import Tensor
 from rlhf_trainer.checkpoint import tensor_files
 from rlhf_trainer.checkpoint.tensor_files import TensorFile, block_rows, read_box, read_header
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.learner.backend import STATE_KINDS, StateKind
-from rlhf_trainer.learner.learner import Learner
+from rlhf_trainer.learner.backend import STATE_KINDS, StateKind, StatePiece
+from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.parallel.shards import Shard
 from rlhf_trainer.supervision import heartbeat
 
@@ -28,18 +28,18 @@ _WRAPPED = "body.language_model."
 
 
 class ShardWriter:
-    """This rank's part of a learner's state, to be written once. Making one is collective; its methods are not."""
+    """This rank's part of a model's state, to be written once. Making one is collective; its methods are not."""
 
-    def __init__(self, learner: Learner, kinds: tuple[StateKind, ...]) -> None:
-        self._rank = learner.mesh.world.rank
-        self._shapes = {name: shard.shape for name, shard in sorted(learner.network.shards.items())}
+    def __init__(self, model: Scorer, pieces: Iterable[StatePiece], kinds: tuple[StateKind, ...]) -> None:
+        self._rank = model.mesh.world.rank
+        self._shapes = {name: shard.shape for name, shard in sorted(model.network.shards.items())}
         self._tensors: dict[str, Tensor] = {}
         boxes = []
-        for piece in learner.backend.state():
+        for piece in pieces:
             for box, index in piece.shard.boxes() if piece.shard.owned else ():
                 boxes.append((piece.name, box))
                 self._tensors |= {_key(kind, piece.name, box): piece.tensors[kind][index] for kind in kinds}
-        self._file = TensorFile(self._tensors)
+        self._file = TensorFile({key: torch.empty(held.shape, device="meta") for key, held in self._tensors.items()})
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
         # One array for each rank, since 512 ranks have some 400,000 boxes.
@@ -48,7 +48,7 @@ class ShardWriter:
         for row, (name, box) in zip(rows, boxes, strict=True):
             ends = [end for (span,) in box.spans for end in span]
             row[: 3 + len(ends)] = numbers[name], self._rank, self._file.offsets[_key("weight", name, box)], *ends
-        self._rows = np.concatenate(learner.mesh.world.gather_objects(rows))
+        self._rows = np.concatenate(model.mesh.world.gather_objects(rows))
 
     def snapshot(self) -> None:
         """Copy the state to host memory, so that training may go on while it is written."""
@@ -70,7 +70,7 @@ class ShardWriter:
             for key in list(self._tensors):
                 tensor = torch.atleast_1d(self._tensors.pop(key))  # a snapshot shrinks as it is written
                 for block in tensor.split(block_rows(tensor, tensor_files.BLOCK_BYTES)):
-                    yield key, block
+                    yield key, block.float()  # a frozen model has the compute type
                     beat()
 
         self._file.write(path := _rank_path(folder, self._rank), blocks())

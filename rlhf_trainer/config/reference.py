@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from rlhf_trainer.config.keys import all_fields, dotted, options, section_in
+from rlhf_trainer.config.keys import all_fields, dotted, options, section_in, types_at
 from rlhf_trainer.config.presets import PRESETS
 from rlhf_trainer.config.yamltext import Key, write
 
@@ -34,7 +34,8 @@ def with_reference(page: str) -> str:
 
 def _is_listed(key: Key, field: FieldInfo) -> bool:
     is_heading = len(key) == 1 and section_in([field.annotation])
-    return not is_heading and key[:3] not in (("data", "eval", 0), ("data", "ptx", 0))  # the same as data.train's
+    as_in_train = key[:3] in (("data", "eval", 0), ("data", "ptx", 0)) and types_at(("data", "train", *key[2:]))
+    return not (is_heading or as_in_train)
 
 
 def _row(key: Key, field: FieldInfo) -> str:

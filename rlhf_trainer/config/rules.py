@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlhf_trainer.config.messages import did_you_mean
 from rlhf_trainer.config.reward_rules import require_reward_extras, reward_problems
-from rlhf_trainer.config.schema import Config
+from rlhf_trainer.config.schema import RESERVED_TITLES, Config
 from rlhf_trainer.config.unused import ESTIMATORS, POLICIES, unused_keys
 from rlhf_trainer.errors import UsageError, require_extra
 
@@ -16,7 +16,7 @@ _SERVER_URL = re.compile(
 
 def check_rules(config: Config, *, has_dataset: bool = False, has_reward_functions: bool = False) -> None:
     """Raise one `UsageError` for all that is wrong. The flags say what the Python API supplies beside the config."""
-    problems = list(_general(config, has_dataset, has_reward_functions))
+    problems = [*_general(config, has_dataset, has_reward_functions), *_evaluation(config)]
     if not config.offline:
         problems += [*_algorithm(config), *_servers(config), *reward_problems(config, has_reward_functions)]
     # A misspelt estimator would otherwise bring a complaint about every critic key with it.
@@ -49,9 +49,21 @@ def _general(config: Config, has_dataset: bool, has_reward_functions: bool) -> I
             "model.added_tokens needs its new rows trained, and model.lora trains no embedding. Remove one of them; "
             'to train little else, set model.freeze=["*.layers.*"] in a first run.'
         )
+    if config.reference.sync_every and config.reference.name is not None:
+        yield "reference.sync_every needs a reference that began as the actor. Remove it, or remove reference.name."
     decay_steps = config.optimizer.decay_steps
     if decay_steps is not None and decay_steps < config.optimizer.warmup_steps:
         yield "optimizer.decay_steps ends before optimizer.warmup_steps. It counts from step 1: raise it."
+
+
+def _evaluation(config: Config) -> Iterator[str]:
+    titles = [each.title for each in config.data.eval or () if each.title]
+    for title in sorted({title for title in titles if titles.count(title) > 1 or title in RESERVED_TITLES}):
+        yield f"data.eval: the title {title} is taken. Give each set a title of its own."
+    if (best := config.checkpoint.best) and not best.metric.startswith("eval/"):
+        yield f"checkpoint.best.metric is {best.metric}. Name a metric of the evaluation, such as eval/score/mean."
+    if config.eval.patience and config.data.eval and not (best and config.eval.every):
+        yield "eval.patience counts evaluations since the best one. Set both checkpoint.best and eval.every."
 
 
 def _algorithm(config: Config) -> Iterator[str]:
@@ -75,8 +87,6 @@ def _algorithm(config: Config) -> Iterator[str]:
         yield "loss.ptx_coef is above 0, so data.ptx is required. Name the supervised rows."
     if rollout.tool_parser != "auto" and ":" not in rollout.tool_parser:
         yield "rollout.tool_parser must be auto, which finds the chat template's form of a call, or file.py:function."
-    if rollout.tools and rollout.environment is not None:
-        yield "rollout.tools and rollout.environment are both set. Keep one: an environment can run tools itself."
     if (bounds := config.loss.sampler_mask) and not bounds[0] < 1 < bounds[1]:
         yield "loss.sampler_mask is [low, high], and must hold 1, the weight of an on-policy token, as [0.5, 2] does."
 

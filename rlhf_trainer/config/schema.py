@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from rlhf_trainer.config.presets import OFFLINE, PRESETS, merge
 from rlhf_trainer.config.rewards import RewardConfig
-from rlhf_trainer.config.section import Count, Natural, Positive, Section, Share, Weight
+from rlhf_trainer.config.section import Count, Function, Natural, Positive, Section, Share, Weight
+
+TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class LoraConfig(Section):
@@ -45,9 +47,16 @@ class ModelConfig(Section):
     """Run code that ships with the models of this config."""
 
 
-class FrozenModelConfig(Section):
+class ReferenceConfig(Section):
     name: str | None = None
-    """Hub name or folder. Only the reference has a default: the model as it was first loaded."""
+    """Hub name or folder; by default the model as it was first loaded."""
+    sync_every: Natural = 0
+    """The reference becomes the actor every this many steps, and checkpoints hold it too."""
+
+
+class TeacherConfig(Section):
+    name: str | None = None
+    """Hub name or folder."""
 
 
 class CriticConfig(Section):
@@ -59,6 +68,10 @@ class CriticConfig(Section):
     """How far a value may move from the rollout's before its loss is clipped."""
     pretrain_steps: Natural = 0
     """First steps, in which the actor is frozen."""
+    shared: bool = False
+    """Put the value head on the actor's trunk, which saves a model. critic.lr is then the head's alone."""
+    coef: Positive = 0.5
+    """With shared: the weight of the value loss."""
 
 
 class DataSource(Section):
@@ -72,6 +85,14 @@ class DataSource(Section):
     """This source's share of a mixture. Without weights, sources are joined."""
 
 
+RESERVED_TITLES = ("reward",)  # such a set's metrics could have the names of a source's
+
+
+class EvalSet(DataSource):
+    title: Annotated[str, Field(pattern=r"^\w[\w .-]*$")] | None = None
+    """The set's name in the metrics; by default the file's stem or the hub name's last part."""
+
+
 def _as_sources(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in items]
@@ -83,8 +104,8 @@ Sources = Annotated[list[DataSource], BeforeValidator(_as_sources)]
 class DataConfig(Section):
     train: Sources | None = None
     """File, glob, folder, hub name, {path, name, split, weight}, or a list of these."""
-    eval: Sources | None = None
-    """Held-out rows, in the same form."""
+    eval: Annotated[list[EvalSet], BeforeValidator(_as_sources)] | None = None
+    """Held-out rows, in the same form. Each entry is a set with metrics of its own."""
     ptx: Sources | None = None
     """Supervised rows for loss.ptx_coef."""
     prompt_column: str = "prompt"
@@ -123,11 +144,13 @@ class RolloutConfig(Section):
     """The size of a group."""
     max_new_tokens: Count = 256
     """Covers the whole episode, observations included."""
+    max_turn_tokens: Count | None = None
+    """Limit for one turn of an episode."""
     temperature: Weight = 1.0
     """0 is greedy."""
     top_k: Count | None = None
     """Sample among the k likeliest tokens."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: TopP = 1.0
     """Sample among the fewest tokens that hold this much probability."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a turn, beside the model's own stop tokens."""
@@ -175,12 +198,18 @@ class KLConfig(Section):
 
 
 class AdvantageConfig(Section):
-    estimator: str = "gae"
+    estimator: Function = "gae"
     """gae, grpo, dr_grpo, rloo, reinforce_pp, none, or file.py:function."""
+    kwargs: dict[str, Any] = {}
+    """Constant arguments of your own estimator."""
     gamma: Share = 1.0
     """Discount."""
     lam: Share = 0.95
     """GAE's λ."""
+    critic_lam: Share | None = None
+    """The λ of the critic's targets; by default lam."""
+    length_alpha: Positive | None = None
+    """The policy's λ is max(lam, 1 − 1 / (length_alpha · the sample's action tokens))."""
     whiten: bool = True
     """Over all action tokens of the step."""
     distill_coef: Weight = 0.0
@@ -188,8 +217,10 @@ class AdvantageConfig(Section):
 
 
 class LossConfig(Section):
-    policy: str = "clip"
+    policy: Function = "clip"
     """clip, gspo, cispo, or file.py:function."""
+    kwargs: dict[str, Any] = {}
+    """Constant arguments of your own policy loss."""
     clip_low: Share = 0.2
     """The ratio's lower bound is 1 − clip_low."""
     clip_high: Weight = 0.2
@@ -198,6 +229,8 @@ class LossConfig(Section):
     """Bounds the loss at −dual_clip · A where A < 0."""
     aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
     """For the policy, KL, entropy and critic terms."""
+    mask_truncated: bool = False
+    """Leave the samples that were cut off at a token limit out of the actor's loss."""
     pg_coef: Weight = 1.0
     """Weight of the policy term."""
     entropy_coef: float = 0.0
@@ -228,6 +261,8 @@ class UpdateConfig(Section):
     """Tokens in one forward pass. Changes memory and speed, not the result."""
     max_grad_norm: Positive | None = 1.0
     """null turns clipping off."""
+    max_kl: Positive | None = None
+    """A minibatch whose approx_kl exceeds this is not applied, and ends the actor's updates of its step."""
 
 
 class OptimizerConfig(Section):
@@ -274,6 +309,19 @@ class ParallelConfig(Section):
         return {name: getattr(self, name) for name in ("tp", "cp", "pp", "ep", "replicas")}
 
 
+class BestConfig(Section):
+    metric: str = "eval/score/mean"
+    """The name of an evaluation metric."""
+    mode: Literal["max", "min"] = "max"
+    """Whether a larger or a smaller value is better."""
+
+    @model_validator(mode="after")
+    def _loss_needs_mode(self) -> Self:
+        if self.metric.endswith("loss") and "mode" not in self.model_fields_set:
+            raise ValueError("would keep the largest loss. Add mode: min")
+        return self
+
+
 class CheckpointConfig(Section):
     every: Natural = 50
     """And at the last step; 0 writes none."""
@@ -281,17 +329,31 @@ class CheckpointConfig(Section):
     """How many of the newest to keep."""
     allow_changes: bool = False
     """Resume although the experiment's settings have changed."""
+    best: BestConfig | None = None
+    """Keep the model of the best evaluation in best/."""
 
 
 class EvalConfig(Section):
     every: Natural = 0
     """With data.eval it also runs before step 1 and at the end."""
     max_prompts: Count | None = None
-    """Use only the first rows of data.eval."""
+    """Use only this many rows: the first of each set, as evenly as their sizes allow, and at least one."""
     samples_per_prompt: Count = 1
-    """The K of pass@K."""
+    """The largest k of pass@k."""
     temperature: Weight | None = None
     """By default the rollout's; 0 is greedy, and gives no KL."""
+    top_p: TopP | None = None
+    """By default the rollout's."""
+    max_new_tokens: Count | None = None
+    """By default the rollout's."""
+    pass_source: str | list[str] = []
+    """The reward sources whose value of 1 or more is a pass; by default the weighted sum of all decides."""
+    patience: Count | None = None
+    """With checkpoint.best: stop after this many evaluations without a better one."""
+
+    @property
+    def pass_sources(self) -> list[str]:
+        return [self.pass_source] if isinstance(self.pass_source, str) else self.pass_source
 
 
 # accelerate's names, which are also those of the packages. Importing its list would import torch.
@@ -327,8 +389,8 @@ class Config(Section):
     output_dir: Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)] = "runs/run"
     """Where the run writes. The default for a file NAME.yaml is runs/NAME."""
     model: ModelConfig
-    reference: FrozenModelConfig = FrozenModelConfig()
-    teacher: FrozenModelConfig = FrozenModelConfig()
+    reference: ReferenceConfig = ReferenceConfig()
+    teacher: TeacherConfig = TeacherConfig()
     critic: CriticConfig = CriticConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -367,6 +429,12 @@ class Config(Section):
     @property
     def offline(self) -> bool:
         return self.algorithm in OFFLINE
+
+    @property
+    def eval_rollout(self) -> RolloutConfig:
+        """How held-out prompts are sampled."""
+        own = {"samples_per_prompt", "temperature", "top_p", "max_new_tokens"}
+        return self.rollout.model_copy(update=self.eval.model_dump(include=own, exclude_none=True))
 
     @property
     def needs_engine(self) -> bool:

@@ -1,15 +1,27 @@
 """What all sections of a config share."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, WrapValidator, field_validator
+
+from rlhf_trainer.usercode import PassedFunction
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _name_or_callable(value: Any, as_text: Callable[[Any], str]) -> str:
+    if isinstance(value, PassedFunction):
+        return value
+    return PassedFunction.of(value) if callable(value) else as_text(value)
+
+
+Function = Annotated[str, WrapValidator(_name_or_callable)]
 
 
 class Section(BaseModel):

@@ -15,8 +15,8 @@ ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce_pp", "none")
 POLICIES = ("clip", "gspo", "cispo")
 
 _ONLINE_ONLY = (
-    "teacher critic rollout reward kl advantage loss update.ppo_epochs update.minibatches data.ptx "
-    "eval.samples_per_prompt eval.temperature model.replay_routing"
+    "teacher critic rollout reward kl advantage loss update.ppo_epochs update.minibatches update.max_kl data.ptx "
+    "eval.samples_per_prompt eval.temperature eval.top_p eval.max_new_tokens eval.pass_source model.replay_routing"
 )
 
 
@@ -67,7 +67,7 @@ def _idle(c: Config) -> Iterator[tuple[str, str, str]]:
     if c.data.prompt_template is not None:
         yield "data.prompt_column", "data.prompt_template makes the prompt", "data.prompt_template"
     if c.data.eval is None:
-        yield "eval", "there is no data.eval", "data.eval"
+        yield "eval checkpoint.best", "there is no data.eval", "data.eval"
     if c.optimizer.schedule == "constant":
         yield "optimizer.decay_steps", "optimizer.schedule is constant", "optimizer.schedule"
     if c.parallel.backend != "deepspeed":
@@ -83,7 +83,21 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
     estimator = c.advantage.estimator
     if not c.needs_critic:
         yield "critic", f"the estimator {estimator} has no critic", "algorithm advantage.estimator"
-        yield "advantage.lam", "only the estimator gae uses it", "algorithm advantage.estimator"
+        keys = "advantage.lam advantage.critic_lam advantage.length_alpha"
+        yield keys, "only the estimator gae uses it", "algorithm advantage.estimator"
+    if c.critic.shared:
+        yield "critic.name", "critic.shared puts a new value head on the actor", "critic.shared"
+    else:
+        yield "critic.coef", "critic.shared is false", "critic.shared"
+    if estimator in ESTIMATORS:
+        yield "advantage.kwargs", f"the estimator {estimator} is built in", "algorithm advantage.estimator"
+    if c.loss.policy in POLICIES:
+        yield "loss.kwargs", f"the policy loss {c.loss.policy} is built in", "algorithm loss.policy"
+    if c.update.ppo_epochs == c.update.minibatches == 1:
+        reason = "a step has one update, before which the policy has not moved"
+        yield "update.max_kl", reason, "algorithm update.ppo_epochs update.minibatches"
+    if c.eval_rollout.temperature == 0:
+        yield "eval.top_p", "the evaluation is greedy", "eval.temperature rollout.temperature"
     if estimator == "reinforce_pp":
         yield "advantage.whiten", "the estimator reinforce_pp always whitens", "algorithm advantage.estimator"
     elif estimator != "gae":
@@ -108,7 +122,8 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
     if not c.rollout.tools:
         yield "rollout.tool_parser", "there are no tools", "rollout.tools"
     if not c.rollout.tools and c.rollout.environment is None:
-        yield "rollout.max_turns", "there are no tools and no environment", "rollout.tools rollout.environment"
+        keys = "rollout.max_turns rollout.max_turn_tokens"
+        yield keys, "there are no tools and no environment", "rollout.tools rollout.environment"
     if c.loss.sampler_correction is None:
         deciders = "loss.sampler_correction rollout.lag rollout.servers"
         yield "loss.sampler_level loss.sampler_mask", "there is no loss.sampler_correction", deciders

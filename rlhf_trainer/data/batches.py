@@ -40,19 +40,6 @@ class Batches(Generic[T]):
         return self.epochs is not None and progress.position >= self.epochs * len(self.rows)
 
 
-@dataclass(frozen=True)
-class HeldOut(Generic[T]):
-    """The first `limit` rows in their own order, cut into batches of row numbers."""
-
-    rows: Prepared[T]
-    size: int
-    limit: int | None
-
-    def batches(self) -> list[range]:
-        count = min(len(self.rows), self.limit or len(self.rows))
-        return [range(start, min(start + self.size, count)) for start in range(0, count, self.size)]
-
-
 def read_examples(rows: Prepared[tuple[Sample, ...]], batch: Iterable[int]) -> Iterator[Sample]:
     """The samples of these rows, each row a group."""
     return (replace(sample, group=group) for group, row in enumerate(batch) for sample in rows[row])

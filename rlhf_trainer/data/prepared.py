@@ -71,7 +71,7 @@ class Prepared(Generic[T]):
         self._sizes, self._weights = (summary.sizes, weights) if weights else ([len(self)], [1.0])
 
         self.lengths: np.ndarray = np.asarray(self._index[:-1, 2])
-        self.columns = summary.columns
+        self.source_sizes, self.columns = summary.sizes, summary.columns
         self.notes = [remark for source in sources for remark in source.remarks] + summary.notes
         self.fingerprint = hashlib.sha256(repr((summary.digest, self._sizes, weights)).encode()).hexdigest()[:32]
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from rlhf_trainer.learner.backend import StateKind
+from rlhf_trainer.learner.backend import Rates, StateKind
 from rlhf_trainer.learner.settings import Training
+from rlhf_trainer.models.heads import VALUE_HEAD
 from rlhf_trainer.parallel.mesh import Mesh
 
 _ROW = 2**14  # one float32 sum over many more values than this loses digits on the CPU
@@ -22,21 +23,25 @@ class ShardedAdamW:
             "exp_avg": {name: torch.zeros_like(weight) for name, weight in weights.items()},
             "exp_avg_sq": {name: torch.zeros_like(weight) for name, weight in weights.items()},
         }
-        self.updates = 0
+        self.updates = [0, 0]  # of each part, as in `Rates`
 
     @torch.no_grad()
-    def step(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float) -> float:
+    def step(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], rates: Rates) -> float:
         """Collective. Returns the gradient's norm; if that is not finite, nothing is updated."""
-        gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
-        squares = sum_of_squares([gradient for name, gradient in gradients.items() if name in self._counted])
+        parts = {name: int(name == VALUE_HEAD) for name, gradient in gradients.items() if gradient.numel()}
+        counted = [name for name, part in parts.items() if rates[part] is not None and name in self._counted]
+        squares = sum_of_squares([gradients[name] for name in counted])
         norm = math.sqrt(self._mesh.world.sum_(squares.to(self._mesh.device)).item())
-        if math.isfinite(norm):
-            if gradients:
-                self._update(weights, gradients, lr, norm)
-            self.updates += 1
+        for part, lr in enumerate(rates):
+            if lr is not None and math.isfinite(norm):
+                if own := {name: gradients[name] for name in parts if parts[name] == part}:
+                    self._update(weights, own, lr, norm, self.updates[part])
+                self.updates[part] += 1
         return norm
 
-    def _update(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float, norm: float) -> None:
+    def _update(
+        self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float, norm: float, earlier: int
+    ) -> None:
         settings, limit = self._settings, self._settings.max_grad_norm
         device = next(iter(gradients.values())).device
         excess = (norm + 1e-6) / limit if limit else 0.0
@@ -46,7 +51,7 @@ class ShardedAdamW:
             [self.moments["exp_avg"][name] for name in gradients],
             [self.moments["exp_avg_sq"][name] for name in gradients],
             [],
-            list(torch.full((len(gradients),), float(self.updates), device=device)),
+            list(torch.full((len(gradients),), float(earlier), device=device)),
             fused=True,
             grad_scale=torch.full((), excess, device=device) if excess > 1 else None,
             amsgrad=False,

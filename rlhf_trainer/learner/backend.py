@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +18,13 @@ Microbatch = Callable[[], tuple[Any, ...]]
 
 
 StateReader = Callable[[StateKind, str, Shard], Tensor]  # a parameter's name and a part of it -> the values
+
+
+class Rates(NamedTuple):
+    """An update's learning rates. A part that has None stays as it is, moments too, and counts in no norm."""
+
+    model: float | None
+    value_head: float | None = None  # of a shared critic
 
 
 @dataclass(frozen=True)
@@ -51,13 +58,16 @@ class Backend(ABC):
             outputs.append(output)
         return outputs
 
-    def update(self, microbatches: Sequence[Microbatch], lr: float) -> tuple[list[Any], float]:
-        """One optimizer step on the sum of the losses. Returns each micro-batch's outputs, and the gradient's norm."""
-        outputs = self.passes(microbatches)
+    def accumulate(self, microbatches: Sequence[Microbatch]) -> list[Any]:
+        """All `passes` of one update."""
+        return self.passes(microbatches)
+
+    def apply(self, rates: Rates) -> float:
+        """The optimizer's `step` on what has been accumulated."""
         self.changes += 1
-        norm = self.step(lr)
-        self.changes -= not math.isfinite(norm)
-        return outputs, norm
+        norm = self.step(rates)
+        self.changes -= not math.isfinite(norm) or rates == Rates(None)
+        return norm
 
     @abstractmethod
     def forward(self, *args: Any) -> Any: ...
@@ -67,7 +77,7 @@ class Backend(ABC):
         """Add to the gradient, which is the sum over micro-batches and ranks. `last` marks an update's final call."""
 
     @abstractmethod
-    def step(self, lr: float) -> float:
+    def step(self, rates: Rates) -> float:
         """Clip, update and clear the gradient. Returns its norm; if that is not finite, nothing is updated."""
 
     @abstractmethod
@@ -79,8 +89,12 @@ class Backend(ABC):
         """This rank's part of the state. All ranks' owned pieces have each value once between them."""
 
     @abstractmethod
-    def restore(self, read: StateReader, updates: int) -> None:
-        """Set the state as it was after `updates` optimizer steps, reading only the pieces that `state` gives."""
+    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
+        """Set the state as it was after so many optimizer steps, reading only the pieces that `state` gives."""
+
+    def master_weights(self) -> Iterator[StatePiece]:
+        """Of each trained parameter at least the part that FSDP would leave to this rank."""
+        return self.state()
 
     def close(self) -> None:  # noqa: B027 - most backends hold nothing that outlives them
         """At an orderly end, while the process groups still exist."""

@@ -1,6 +1,6 @@
 """The FSDP2 backend. One float32 rank without offload has nothing to shard, and runs the module as it is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rlhf_trainer.learner.adamw import ShardedAdamW
-from rlhf_trainer.learner.backend import Backend, Microbatch, StateKind, StatePiece, StateReader
+from rlhf_trainer.learner.backend import Backend, Microbatch, Rates, StatePiece, StateReader
 from rlhf_trainer.learner.memory import keeps_whole
 from rlhf_trainer.learner.settings import Execution, Training
 from rlhf_trainer.models.network import Network, Reader, ShardedModule
@@ -50,9 +50,10 @@ class FsdpBackend(Backend):
         if shared and mesh.device.type == "cuda":  # each gather overlaps the layer before it
             for (unit, *_), following in pairwise([units[-1], *units[:-1]]):
                 unit.set_modules_to_forward_prefetch(following)
-        self._trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+        self._parameters = dict(network.named_parameters())  # the shards, even while a failed pass has them gathered
+        self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        self._owned = {name for name in network.shards if self._owns(name)}
         if training is not None:
-            self._owned = {name for name in network.shards if self._owns(name)}
             self._optimizer = ShardedAdamW(self._local_weights(), self._owned, training, mesh)
 
     def _owns(self, name: str) -> bool:
@@ -75,12 +76,12 @@ class FsdpBackend(Backend):
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if self._offload else OffloadPolicy()
         fully_shard(unit, mesh=device_mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=offload)
 
-    def update(self, microbatches: Sequence[Microbatch], lr: float) -> tuple[list[Any], float]:
+    def accumulate(self, microbatches: Sequence[Microbatch]) -> list[Any]:
         with ExitStack() as afterwards:
             if self._gather_once:
                 self._network.set_reshard_after_forward(False)
                 afterwards.callback(self._network.set_reshard_after_forward, True)
-            return super().update(microbatches, lr)
+            return self.passes(microbatches)
 
     def forward(self, *args: Any) -> Any:
         result = self._network(*args)
@@ -107,8 +108,8 @@ class FsdpBackend(Backend):
             gradients[name] *= self._mesh.expert_shard.size / self._mesh.shard.size
         return gradients
 
-    def step(self, lr: float) -> float:
-        norm = self._optimizer.step(self._local_weights(), self.gradients(), lr)
+    def step(self, rates: Rates) -> float:
+        norm = self._optimizer.step(self._local_weights(), self.gradients(), rates)
         for parameter in self._trained.values():
             parameter.grad = None
         return norm
@@ -124,17 +125,22 @@ class FsdpBackend(Backend):
         return weights
 
     def state(self) -> Iterator[StatePiece]:
-        for name, weight in self._local_weights().items():
-            shard = replace(self._network.shards[name], owned=name in self._owned)
-            if self._axis(name).size > 1:
-                shard = shard.narrow(0, *self._spans(name)[self._axis(name).rank])
-            if weight.numel():
-                tensors: dict[StateKind, Tensor] = {kind: held[name] for kind, held in self._optimizer.moments.items()}
-                yield StatePiece(name, shard, {"weight": weight, **tensors})
+        for piece in self.pieces(self._trained):
+            piece.tensors.update({kind: held[piece.name] for kind, held in self._optimizer.moments.items()})
+            yield piece
+
+    def pieces(self, names: Container[str]) -> Iterator[StatePiece]:
+        """This rank's part of these parameters, trained or not, without moments."""
+        for name, parameter in self._parameters.items():
+            if name in names and (weight := _local(parameter)).numel():
+                shard = replace(self._network.shards[name], owned=name in self._owned)
+                if self._axis(name).size > 1:
+                    shard = shard.narrow(0, *self._spans(name)[self._axis(name).rank])
+                yield StatePiece(name, shard, {"weight": weight})
 
     @torch.no_grad()
-    def restore(self, read: StateReader, updates: int) -> None:
-        self._optimizer.updates = updates
+    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
+        self._optimizer.updates = [updates, value_head_updates]
         for piece in self.state():
             piece.load(read)
 

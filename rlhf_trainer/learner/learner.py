@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlhf_trainer.errors import RunError
-from rlhf_trainer.learner.backend import Backend, Microbatch
+from rlhf_trainer.learner.backend import Backend, Microbatch, Rates
 from rlhf_trainer.learner.fsdp import FsdpBackend
 from rlhf_trainer.learner.pipeline import PipelineBackend
 from rlhf_trainer.learner.routing import Routing
@@ -50,12 +50,8 @@ class Update:
     outputs: list[ShareOfOutputs]  # for each term
     grad_norm: float
 
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
 
-
-def _open(spec: ModelSpec, execution: Execution, *, recompute: bool = False) -> tuple[Network, InitialWeights]:
+def open_network(spec: ModelSpec, execution: Execution, *, recompute: bool = False) -> tuple[Network, InitialWeights]:
     """The empty network that the model's files call for, and their reader."""
     mesh, sequence = execution.mesh, execution.sequence_parallel
     build = partial(
@@ -82,7 +78,7 @@ def _open(spec: ModelSpec, execution: Execution, *, recompute: bool = False) -> 
     return network, weights
 
 
-def _fsdp(execution: Execution) -> type[FsdpBackend]:
+def fsdp_backend(execution: Execution) -> type[FsdpBackend]:
     return FsdpBackend if execution.mesh.pp.size == 1 else PipelineBackend
 
 
@@ -98,8 +94,8 @@ class Scorer:
 
     @classmethod
     def load_frozen(cls, spec: ModelSpec, execution: Execution) -> "Scorer":
-        network, weights = _open(replace(spec, trained=False), execution)
-        return Scorer(network, _fsdp(execution)(network, weights, execution), execution)
+        network, weights = open_network(replace(spec, trained=False), execution)
+        return Scorer(network, fsdp_backend(execution)(network, weights, execution), execution)
 
     def without_adapters(self) -> "Scorer":
         """The base model, on the same weights."""
@@ -110,6 +106,15 @@ class Scorer:
         objective = Objective(temperature, whole_groups=whole_groups)
         with nullcontext() if self._adapters else adapters_off(self.network):
             return self.gather(samples, self._infer(samples, range(len(samples)), objective))
+
+    def statistics(self, samples: SampleBatch, temperature: float, names: Sequence[str]) -> dict[str, Tensor]:
+        """These fields of the heads' outputs, from one pass and in the form that `score` gives."""
+        values_only = list(names) == ["values"]
+        share = self._infer(samples, range(len(samples)), Objective(temperature, values_only=values_only))
+        return {
+            name: self.gather(samples, share if values_only else [(each, getattr(of, name)) for each, of in share])
+            for name in names
+        }
 
     def gather(self, samples: SampleBatch, share: ShareOfOutputs) -> Tensor:
         """Collective: all ranks' outputs in the form that `score` gives."""
@@ -158,28 +163,33 @@ class Scorer:
         """The network's arguments for one micro-batch."""
         heartbeat.beat()
         batch = pack(samples, bundles, self.mesh.device, self.network.token_multiple, routes)
-        self.count_flops(len(batch.ids), len(batch.actions), passes / (self.mesh.cp.size * self.mesh.pp.size))
+        actions = 0 if objective.values_only else len(batch.actions)
+        self.count_flops(len(batch.ids), actions, passes / (self.mesh.cp.size * self.mesh.pp.size))
         return batch, objective, self.routing.count if counted else None
 
 
 class Learner(Scorer):
     def __init__(self, spec: ModelSpec, execution: Execution, training: Training) -> None:
-        network, weights = _open(spec, execution, recompute=training.activation_checkpointing)
+        network, weights = open_network(spec, execution, recompute=training.activation_checkpointing)
         backend: Backend
         if training.zero_stage is not None and spec.trained:
             from rlhf_trainer.learner.zero import DeepSpeedBackend
 
             backend = DeepSpeedBackend(network, weights, execution, training)
         else:
-            backend = _fsdp(execution)(network, weights, execution, training)
+            backend = fsdp_backend(execution)(network, weights, execution, training)
         super().__init__(network, backend, execution)
-        self.updates = 0
+        self.updates = self.value_head_updates = 0
         self.skipped_in_a_row = 0
         self.moved = False  # while False, the weights are exactly those that were loaded
         self._decays = training.weight_decay > 0
 
     def update(self, terms: Sequence[LossTerm], lr: float) -> Update:
-        """One optimizer step on the sum of the terms, whose losses already have their global denominators."""
+        """One optimizer step on the sum of the terms."""
+        return Update(self.accumulate(terms), self.apply(Rates(lr)))
+
+    def accumulate(self, terms: Sequence[LossTerm]) -> list[ShareOfOutputs]:
+        """The gradient of the terms, whose losses already have their global denominators. `apply` must follow."""
         shares: list[ShareOfOutputs] = []
         planned: list[tuple[int, list[Bundle]]] = []  # each micro-batch, with the index of its term
         microbatches: list[Microbatch] = []
@@ -194,18 +204,24 @@ class Learner(Scorer):
             for bundles in plan or [[]]:
                 planned.append((number, bundles))
                 microbatches.append(partial(self._load, term.samples, bundles, routes, term.objective, passes, True))
-        outputs, norm = self.backend.update(microbatches, lr)
+        outputs = self.backend.accumulate(microbatches)
         for (number, bundles), output in zip(planned, outputs, strict=True) if self.network.reports else ():
             shares[number].append((terms[number].samples.actions(chain(*bundles)), output))
+        return shares
 
-        update = Update(shares, norm)
-        self.updates += not update.skipped
-        self.moved |= not update.skipped and (update.grad_norm > 0 or self._decays)
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if update.skipped else 0
+    def apply(self, rates: Rates) -> float:
+        """Returns the gradient's norm; if that is not finite, the update is skipped."""
+        norm = self.backend.apply(rates)
+        applied = math.isfinite(norm)
+        self.value_head_updates += applied and rates.value_head is not None
+        if applied and rates.model is not None:
+            self.updates += 1
+            self.moved |= norm > 0 or self._decays
+        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise RunError(
                 f"The gradient of {self.network.spec.name} was not finite in {MAX_SKIPPED_IN_A_ROW} updates in a "
                 "row. Try model.dtype=float32, lower the learning rate and set checkpoint.allow_changes=true, "
                 "or run with --debug to find the stage."
             )
-        return update
+        return norm

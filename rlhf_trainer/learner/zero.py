@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from rlhf_trainer.learner.adamw import ShardedAdamW
-from rlhf_trainer.learner.backend import STATE_KINDS, Backend, StateKind, StatePiece, StateReader
+from rlhf_trainer.learner.backend import STATE_KINDS, Backend, Rates, StateKind, StatePiece, StateReader
 from rlhf_trainer.learner.settings import Execution, Training
 from rlhf_trainer.models.network import Reader, ShardedModule
 from rlhf_trainer.parallel.mesh import Mesh
@@ -135,13 +135,13 @@ class DeepSpeedBackend(Backend):
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.backward(loss * self._mesh.shard.size)  # DeepSpeed averages over the ranks
 
-    def step(self, lr: float) -> float:
+    def step(self, rates: Rates) -> float:
         norm = math.nan  # where DeepSpeed has itself found the gradient not finite
 
         def update() -> None:
             nonlocal norm
             gradients = {name: p.of(p.master.grad) for name, p in self._pieces.items() if p.master.grad is not None}
-            norm = self._optimizer.step(self._masters, gradients, lr)
+            norm = self._optimizer.step(self._masters, gradients, rates)
 
         self._handover.on_step = update
         self._engine.step()
@@ -167,8 +167,8 @@ class DeepSpeedBackend(Backend):
                 yield StatePiece(name, shard, tensors)
 
     @torch.no_grad()
-    def restore(self, read: StateReader, updates: int) -> None:
-        self._optimizer.updates = updates
+    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
+        self._optimizer.updates = [updates, value_head_updates]
         self._engine.empty_partition_cache()
         for own in self.state():
             own.load(read)
@@ -183,6 +183,11 @@ class DeepSpeedBackend(Backend):
                 self._trained[name].copy_(whole.view_as(self._trained[name]))
             heartbeat.beat()
 
+    def master_weights(self) -> Iterator[StatePiece]:
+        for name in self._pieces:
+            shard = self._network.shards[name]
+            yield StatePiece(name, shard, {"weight": self._gather("weight", name).view(shard.local_shape)})
+
     def _own_run(self, name: str) -> tuple[int, int]:
         """What this rank saves and reads of its piece: all of it, but at stage 0, where every rank has the same."""
         count, axis = self._pieces[name].count, self._mesh.shard
@@ -191,7 +196,7 @@ class DeepSpeedBackend(Backend):
     def _gather(self, kind: StateKind, name: str) -> Tensor:
         first, (start, stop) = self._pieces[name].first, self._own_run(name)
         # Adding to −0.0 changes no value, not even the sign of a zero.
-        whole = torch.full((self._trained[name].numel(),), -0.0, device=self._mesh.device)
+        whole = torch.full((math.prod(self._network.shards[name].local_shape),), -0.0, device=self._mesh.device)
         whole[first + start : first + stop] = self._held(kind)[name][start:stop]
         return self._mesh.shard.sum_(whole)
 

@@ -3,7 +3,7 @@
 Every rank then attends over all tokens, so the work is even, and packing, shared prompts and windows are as ever.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from rlhf_trainer.packing import PackedBatch, upload
 from rlhf_trainer.parallel.collectives import exchange, sum_parts
 from rlhf_trainer.parallel.mesh import Axis
 from rlhf_trainer.parallel.shards import Span, even_spans
-from rlhf_trainer.parallel.vocab import TokenStatistics
 from rlhf_trainer.samples import Actions
 
 
@@ -46,19 +45,23 @@ class ContextShare:
     def objective(self, whole: Objective) -> Objective:
         """A loss that needs whole samples is computed on every rank, and gives each the gradient of its own actions."""
 
-        def loss_for(actions: Actions) -> MicrobatchLoss:
-            assert whole.loss_for is not None
-            loss = whole.loss_for(actions)
-            if whole.tokenwise:
-                return lambda rows, outputs: loss(self._own[rows], outputs)
-            return lambda _, outputs: loss(slice(None), self.join(outputs))
+        def own_share(loss_for: Callable[[Actions], MicrobatchLoss] | None, tokenwise: bool) -> Any:
+            def wrapped(actions: Actions) -> MicrobatchLoss:
+                assert loss_for is not None
+                loss = loss_for(actions)
+                if tokenwise:
+                    return lambda rows, outputs: loss(self._own[rows], outputs)
+                return lambda _, outputs: loss(slice(None), self.join(outputs))
 
-        return replace(whole, loss_for=loss_for) if whole.loss_for else whole
+            return loss_for and wrapped
+
+        losses = own_share(whole.loss_for, whole.tokenwise), own_share(whole.value_loss_for, True)
+        return replace(whole, loss_for=losses[0], value_loss_for=losses[1])
 
     def join(self, outputs: Outputs) -> Any:
         """Collective: the outputs of all ranks' actions."""
-        if isinstance(outputs, TokenStatistics):
-            return TokenStatistics(*self.join(torch.stack(outputs, 1)).unbind(1))
+        if not isinstance(outputs, Tensor):
+            return type(outputs)(*self.join(torch.stack(outputs, 1)).unbind(1))
         placed = outputs.new_zeros(self._count, *outputs.shape[1:]).index_copy(0, self._own, outputs)
         return sum_parts(placed, self._axis) if self._count else placed
 

@@ -1,8 +1,8 @@
 """From the hidden states of action tokens to a head's outputs and a loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,18 @@ from rlhf_trainer.packing import PackedBatch
 from rlhf_trainer.parallel.vocab import TokenStatistics, Vocabulary, token_loss, token_statistics, wide_product
 from rlhf_trainer.samples import Actions
 
-Outputs = TokenStatistics | Tensor  # of an LM head, or the scores of a score head
+VALUE_HEAD = "value_head.weight"  # of a critic that shares the actor's trunk
+
+
+class WithValues(NamedTuple):
+    """Of an LM head and a value head on one trunk."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor
+
+
+Outputs = TokenStatistics | WithValues | Tensor  # a tensor has the scores or the values alone
 MicrobatchLoss = Callable[[Any, Any], Tensor]  # (an index of some actions, their outputs) -> their share of the loss
 
 
@@ -23,10 +34,12 @@ class Objective:
     loss_for: Callable[[Actions], MicrobatchLoss] | None = None  # called once for each micro-batch
     tokenwise: bool = True  # False if the loss needs all tokens of a sample at once
     whole_groups: bool = False  # True if it needs all samples of a group at once
+    value_loss_for: Callable[[Actions], MicrobatchLoss] | None = None  # of a shared critic; it is tokenwise
+    values_only: bool = False  # a shared critic's, without the work of the LM head
 
 
 def logprobs_or_scores(outputs: Outputs) -> Tensor:
-    return outputs.logprobs if isinstance(outputs, TokenStatistics) else outputs
+    return outputs if isinstance(outputs, Tensor) else outputs.logprobs
 
 
 def _loss(outputs: Outputs, batch: PackedBatch, objective: Objective) -> Tensor:
@@ -65,3 +78,14 @@ class ScoreHead(nn.Module):
     def forward(self, hidden: Tensor, batch: PackedBatch, objective: Objective) -> tuple[Tensor, Tensor]:
         scores = (hidden.float() @ self.weight.float().T).squeeze(1)
         return scores.detach(), _loss(scores, batch, objective)
+
+
+def both_heads(
+    head: nn.Module, value_head: ScoreHead, hidden: Tensor, batch: PackedBatch, objective: Objective
+) -> tuple[Outputs, Tensor]:
+    """Each head is called in every pass, so that the backends always meet the same parameters."""
+    values, value_loss = value_head(hidden, batch, Objective(loss_for=objective.value_loss_for))
+    if objective.values_only:
+        return values, value_loss + head(hidden[:0], replace(batch, labels=batch.labels[:0]), Objective())[1]
+    stats, loss = head(hidden, batch, objective)
+    return WithValues(stats.logprobs, stats.entropy, values), loss + value_loss

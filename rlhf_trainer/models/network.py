@@ -25,7 +25,7 @@ from rlhf_trainer.models.context import ContextShare
 from rlhf_trainer.models.dispatch import spread_experts
 from rlhf_trainer.models.experts import take_over_experts
 from rlhf_trainer.models.flash import FlashAttention
-from rlhf_trainer.models.heads import LMHead, Objective, Outputs, ScoreHead
+from rlhf_trainer.models.heads import LMHead, Objective, Outputs, ScoreHead, both_heads
 from rlhf_trainer.models.lora import add_adapters, base_name
 from rlhf_trainer.models.norms import is_plain_rms_norm, rms_norm
 from rlhf_trainer.models.passes import Attend, Pass, current
@@ -144,6 +144,7 @@ class Network(ShardedModule):
         if spec.lora and isinstance(self.head, LMHead):
             self.head.requires_grad_(False)
         self._freeze(spec.frozen)
+        self.value_head = ScoreHead(self.head.weight.shape[1], 1) if spec.shares_critic else None
         if not spec.trained:
             self.requires_grad_(False)
         self.spread = self.experts if ep.size > 1 else []
@@ -187,7 +188,7 @@ class Network(ShardedModule):
         """
         if not self.spec.abilities.packing:
             hidden = self._padded_hidden_states(batch.ids, [segment.length for segment in batch.segments])
-            return self.head(hidden.index_select(0, batch.readers), batch, objective)
+            return self._heads(hidden, batch, objective)
         device = batch.ids.device
         recur = PackedRecurrence(batch.segments, device) if self.spec.is_recurrent else None
         running = Pass(self.packed_attention(batch.segments, device), recur, received=received)
@@ -201,7 +202,7 @@ class Network(ShardedModule):
         finally:
             if observe and running.chosen:
                 observe(batch, running.chosen)
-        outputs, loss = self.head(hidden.index_select(0, batch.readers), batch, objective)
+        outputs, loss = self._heads(hidden, batch, objective)
         return share.join(outputs) if share else outputs, loss
 
     def hidden_states(self, ids: Tensor, positions: Tensor, running: Pass) -> Tensor:
@@ -211,6 +212,10 @@ class Network(ShardedModule):
         finally:
             current.reset(token)
         return output.last_hidden_state.squeeze(0)
+
+    def _heads(self, hidden: Tensor, batch: PackedBatch, objective: Objective) -> tuple[Outputs, Tensor]:
+        inputs = hidden.index_select(0, batch.readers), batch, objective
+        return self.head(*inputs) if self.value_head is None else both_heads(self.head, self.value_head, *inputs)
 
     def _active_sizes(self, tp: Axis) -> tuple[float, float]:
         """A tensor-parallel rank's share of the weights that a token is multiplied by: in all layers, and the head."""

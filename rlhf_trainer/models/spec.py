@@ -24,6 +24,7 @@ class ModelSpec:
     hf_config: Any
     head: Head = "lm"
     outputs: int = 1  # of a score head
+    shares_critic: bool = False  # whether a value head sits beside the LM head
     lora: Lora | None = None
     trained: bool = True  # False: it gets no master weights, gradients or moments
     frozen: tuple[str, ...] = ()  # patterns of the names of parameters that are not trained

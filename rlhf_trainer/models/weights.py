@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from rlhf_trainer.models.architecture import decoder_of, embedding_of, empty_model, keeps_towers, language_model_class
 from rlhf_trainer.models.conversion import Grown, by_model_key
 from rlhf_trainer.models.files import ADAPTER_CONFIG, Stored, base_of, find_file, stored_tensors
+from rlhf_trainer.models.heads import VALUE_HEAD
 from rlhf_trainer.models.lora import base_name, is_adapter
 from rlhf_trainer.models.network import Network, describe_vocabulary
 from rlhf_trainer.models.pretrained import load_pretrained, missing_tensor, report_unused, wrong_shape
@@ -35,7 +36,8 @@ class InitialWeights:
         names = {parameter: name for name, parameter in network.named_parameters()}
         self._embedding, self._tied = names[embedding_of(network.body).weight], network.tied
         shards = network.shards | network.stored_buffers() | {_HEAD: network.shards[names[network.head.weight]]}
-        self._shapes = {base_name(name): shard.shape for name, shard in shards.items() if not is_adapter(name)}
+        stored = [name for name in shards if not is_adapter(name) and name != VALUE_HEAD]
+        self._shapes = {base_name(name): shards[name].shape for name in stored}
         self._keys = {name: network.key(name) for name in self._shapes}
         self._built = {name: network.get_buffer(name) for name in network.stored_buffers()}
         # A draw is seeded by its place in transformers' causal LM, which for some models includes the vision tower.
@@ -43,7 +45,7 @@ class InitialWeights:
 
     def __call__(self, name: str, shard: Shard) -> Tensor:
         spec, name = self._spec, base_name(name)
-        if (name == _HEAD and spec.head == "score" and self._head_is_new()) or ".lora_B" in name:
+        if (name == _HEAD and spec.head == "score" and self._head_is_new()) or ".lora_B" in name or name == VALUE_HEAD:
             return torch.zeros(shard.local_shape)
         if spec.random_init and name in self._built:
             return shard.cut(self._built[name])

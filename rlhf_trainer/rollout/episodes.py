@@ -32,6 +32,7 @@ class _Episode:
     id: int  # its place among the samples of all ranks
     seed: int
     sample: Trajectory
+    max_new_tokens: int
     messages: list[Message] = field(default_factory=list)
     turns: int = 0
     last_turn: int = 0  # where it starts in the response
@@ -78,9 +79,11 @@ class Episodes:
         samples_per_prompt: int,
         seed: int,
         first_group: int = 0,
+        max_new_tokens: int | None = None,
     ) -> list[Trajectory]:
         """Collective: `play`, with a generator that the tensor-parallel peers drive together."""
-        play = partial(self.play, generator, prompts, ids, samples_per_prompt, seed, first_group, self._mesh.tp)
+        limit = max_new_tokens or self._rollout.max_new_tokens
+        play = partial(self.play, generator, prompts, ids, samples_per_prompt, seed, first_group, self._mesh.tp, limit)
         return raising_together(play, self._mesh.batch)
 
     def play(
@@ -92,13 +95,15 @@ class Episodes:
         seed: int,
         first_group: int,
         peers: Axis,
+        max_new_tokens: int,
     ) -> list[Trajectory]:
         """This rank's samples, of which number `id` answers `prompts[id // samples_per_prompt]`."""
         episodes = {}
         for id in ids:
             row, index = divmod(id, samples_per_prompt)
             group, prompt = first_group + row, prompts[row]
-            episodes[id] = _Episode(id, derive_seed(seed, group, index), Trajectory(group, prompt.ids, [], [], prompt))
+            sample = Trajectory(group, prompt.ids, [], [], prompt)
+            episodes[id] = _Episode(id, derive_seed(seed, group, index), sample, max_new_tokens)
 
         if self._build_environment is None:
             self._play_single_turns(generator, episodes)
@@ -154,7 +159,7 @@ class Episodes:
     def _next_request(self, episode: _Episode) -> Request:
         # One seed serves every turn, since the generator's noise also depends on the position.
         so_far = episode.sample.response_ids
-        room = self._rollout.max_new_tokens - len(so_far)
+        room = episode.max_new_tokens - len(so_far)
         prompt = episode.sample.prompt
         ends = frozenset() if isinstance(prompt.content, str) else self._turn_ends
         return Request(episode.id, prompt.ids + so_far, room, episode.seed, ends, self._build_environment is not None)
@@ -197,7 +202,7 @@ class Episodes:
         else:
             chat = episode.sample.prompt.content + episode.messages
             ids = self._transcript.chat_observation(chat, sample.response_ids[-1], reply.messages)
-        if len(sample.response_ids) + len(ids) >= rollout.max_new_tokens:
+        if len(sample.response_ids) + len(ids) >= episode.max_new_tokens:
             return _cut_off(sample, "length")
         episode.messages += reply.messages
         sample.response_ids += ids

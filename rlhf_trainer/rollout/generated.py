@@ -10,7 +10,6 @@ from statistics import fmean
 from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.batches import Batches
 from rlhf_trainer.data.prepared import Prepared
-from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.parallel.exchange import Placement
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rewards import Rewards
@@ -81,10 +80,10 @@ class GeneratedRollouts:
         return self._scored(step.drawn, progress.step)
 
     def sample_held_out(
-        self, rows: Prepared[Prompt], batch: range, each: int, temperature: float, step: int
+        self, rows: Prepared[Prompt], batch: range, settings: RolloutConfig, step: int
     ) -> PendingRollout:
-        seed, sampling = derive_seed(self.seed, "eval"), self._sampling(temperature)
-        order = Order(rows, batch, each, sampling, seed, batch.start, lambda own: self.rewards.start(own, step))
+        seed = derive_seed(self.seed, "eval")
+        order = Order(rows, batch, settings, seed, batch.start, lambda own: self.rewards.start(own, step))
         return self._scored(self.sampler.start(order, step)(), step)
 
     def finish(self, steps: Iterable[PendingStep]) -> None:
@@ -137,8 +136,7 @@ class GeneratedRollouts:
             order = Order(
                 prompts.rows,
                 prompts.take(step.cursor),
-                settings.samples_per_prompt,
-                self._sampling(settings.temperature),
+                settings,
                 derive_seed(self.seed, "rollout", number),
                 len(step.rounds) * settings.prompts_per_step,
                 partial(self._start_scoring, number),
@@ -175,9 +173,6 @@ class GeneratedRollouts:
             return gather_scores(own, placement, metrics)
 
         return rollout, wait_for_scores
-
-    def _sampling(self, temperature: float) -> Sampling:
-        return Sampling(temperature, self.settings.top_k, self.settings.top_p)
 
 
 def _merge(rounds: list[Metrics]) -> Metrics:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.generation.engine import Engine
 from rlhf_trainer.generation.sampler import Sampling
@@ -30,11 +31,18 @@ class Order:
 
     rows: Prepared[Prompt]
     batch: Sequence[int]
-    each: int
-    sampling: Sampling
+    settings: RolloutConfig
     seed: int
     first_group: int
     start_scoring: Callable[[list[Trajectory]], PendingScores | None]  # it is not collective
+
+    @property
+    def each(self) -> int:
+        return self.settings.samples_per_prompt
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.settings.temperature, self.settings.top_k, self.settings.top_p)
 
     @property
     def prompt_lengths(self) -> list[int]:
@@ -76,7 +84,6 @@ class Sampler(Protocol):
 class EngineSampler:
     engine: Engine
     episodes: Episodes
-    max_new_tokens: int
     mesh: Mesh
     has_own_weights = False
 
@@ -92,12 +99,18 @@ class EngineSampler:
         shares = assign_generation(lengths, each, ranks.size)
         generating = Placement(ranks, device, shares)
         scoring = Placement(ranks, device, assign_scoring(shares, len(lengths), each))
-        prompts, ids = order.prompts(generating.own), generating.own
+        prompts, ids, limit = order.prompts(generating.own), generating.own, order.settings.max_new_tokens
 
-        sequences, longest = -(-len(lengths) // ranks.size) * each, max(lengths) + self.max_new_tokens
+        sequences, longest = -(-len(lengths) // ranks.size) * each, max(lengths) + limit
         with self.engine.open(order.sampling, sequences, longest) as generator:
             own = self.episodes.run(
-                generator, prompts, ids, samples_per_prompt=each, seed=order.seed, first_group=order.first_group
+                generator,
+                prompts,
+                ids,
+                samples_per_prompt=each,
+                seed=order.seed,
+                first_group=order.first_group,
+                max_new_tokens=limit,
             )
         for sample in own:
             sample.versions = [(version, sample.actions)]
@@ -136,7 +149,8 @@ class ServerSampler:
         earlier = self._latest if self._latest and not self._latest.done() else None
 
         def play() -> tuple[Share, PendingScores | None] | None:
-            own = self.episodes.play(generator, prompts, ids, order.each, order.seed, order.first_group, Axis())
+            limit = order.settings.max_new_tokens
+            own = self.episodes.play(generator, prompts, ids, order.each, order.seed, order.first_group, Axis(), limit)
             if mesh.tp.rank:
                 return None
             if earlier:  # a reward function may keep state, so timing must not decide which step it gets first

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import FinishReason, Metrics, Progress, Prompt, Trajectory
@@ -85,6 +86,6 @@ class RolloutSource(Protocol):
         """The samples of step `progress.step`. It moves `progress.position` on."""
 
     def sample_held_out(
-        self, rows: Prepared[Prompt], batch: range, each: int, temperature: float, step: int
+        self, rows: Prepared[Prompt], batch: range, settings: RolloutConfig, step: int
     ) -> PendingRollout:
         """From the newest weights, and with the same noise at every step."""

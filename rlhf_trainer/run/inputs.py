@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf_trainer.config import Config
+from rlhf_trainer.config.messages import did_you_mean
 from rlhf_trainer.config.schema import ModelConfig
-from rlhf_trainer.data.batches import Batches, HeldOut
+from rlhf_trainer.data.batches import Batches
 from rlhf_trainer.data.examples import load_examples, load_ptx
+from rlhf_trainer.data.held_out import HeldOut
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.data.prompts import load_prompts
 from rlhf_trainer.data.stops import stop_token_ids, turn_end_ids
@@ -17,18 +19,21 @@ from rlhf_trainer.models.files import base_of
 from rlhf_trainer.models.spec import ModelSpec, ModelSpecs
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rewards import LabelCheck, Rewards
+from rlhf_trainer.rewards.sources import ENVIRONMENT
 from rlhf_trainer.rollout.episodes import Episodes
 from rlhf_trainer.run.specs import check_parallel, read_run_spec, read_specs, read_tokenizer
 from rlhf_trainer.steps.base import Datasets
+from rlhf_trainer.steps.hooks import Hooks
 from rlhf_trainer.types import derive_seed
-from rlhf_trainer.usercode import load_object
 
 
 def _for_evaluation(specs: ModelSpecs, name: str, config: Config) -> ModelSpecs:
     """The model `name`, frozen, in the actor's place."""
     actor = read_run_spec(name, "--model", config, specs.actor.head)
     check_parallel(actor, config.parallel)
-    reference = specs.reference or (replace(specs.actor, lora=None) if config.needs_reference else None)
+    reference = specs.reference or (
+        replace(specs.actor, lora=None, shares_critic=False) if config.needs_reference else None
+    )
     return ModelSpecs(replace(actor, trained=False), None, reference, None)
 
 
@@ -51,8 +56,7 @@ class Inputs:
             self.specs = _for_evaluation(self.specs, evaluated, config)
         for spec in self.specs.all():
             _check_vocabulary(spec, actor, self.tokenizer, model)
-        self.estimator = _user_function(config.advantage.estimator, "advantage.estimator")
-        self.policy_loss = _user_function(config.loss.policy, "loss.policy")
+        self.hooks = Hooks() if evaluated else Hooks.load(config)
         self.stop_ids = stop_token_ids(base_of(model.name), self.tokenizer)
         self.episodes = None
         if not config.offline:
@@ -76,9 +80,12 @@ class Inputs:
         self.datasets = Datasets(
             self.tokenizer,
             Batches(self.train, size, config.seed, data.shuffle, config.epochs),
-            HeldOut(self.eval, size, config.eval.max_prompts) if self.eval else None,
+            HeldOut(self.eval, data.eval or (), size, config.eval.max_prompts) if self.eval else None,
             Batches(self.ptx, size, derive_seed(config.seed, "ptx"), data.shuffle) if self.ptx else None,
         )
+        for title, own in self.datasets.eval.sets.items() if self.datasets.eval else ():
+            if not own:
+                self.notes.append(f"Warning: no row of the set {title} of data.eval is left, so it has no metrics.")
         # Resampling uses up epochs in fewer steps than this.
         self.planned_steps = config.steps or (config.epochs or 1) * self.datasets.train.per_epoch
 
@@ -102,6 +109,7 @@ class Inputs:
                 if self.rewards and self.episodes and rows:
                     self.episodes.check_columns(rows.columns)
                     self.rewards.check_columns(rows.columns)
+            self._check_pass_sources()
         except UsageError:
             self.close()
             raise
@@ -109,6 +117,19 @@ class Inputs:
     def close(self) -> None:
         if self.rewards:
             self.rewards.close()
+
+    @property
+    def source_names(self) -> list[str]:
+        names = self.rewards.settings if self.rewards else ()
+        return [name for name in names if name != ENVIRONMENT or self._config.rollout.environment]
+
+    def _check_pass_sources(self) -> None:
+        for name in self._config.eval.pass_sources:
+            if name not in (known := self.source_names):
+                raise UsageError(
+                    f"eval.pass_source: there is no reward source {name!r}.{did_you_mean(name, known)} "
+                    f"The sources are: {', '.join(known) or 'none'}."
+                )
 
     def ends_to_learn(self) -> frozenset[int]:
         """The stop tokens that the policy is to write, to judge by the first rows."""
@@ -127,7 +148,9 @@ class Inputs:
         elif self.episodes:
             labels = LabelCheck.of(config.reward, config.data.label_column)
             rows = load_prompts(sources, config.data, self.tokenizer, tools=self.episodes.tool_schemas, check=labels)
-            added, remedy = config.rollout.max_new_tokens, "data.max_prompt_tokens or rollout.max_new_tokens"
+            own = config.eval.max_new_tokens if key == "data.eval" else None
+            added = own or config.rollout.max_new_tokens
+            remedy = f"data.max_prompt_tokens or {'eval' if own else 'rollout'}.max_new_tokens"
         else:
             rows = load_examples(sources, config.data, self.tokenizer, pairs=config.algorithm != "sft")
         if len(self.tokenizer) > self.specs.actor.text_config.vocab_size:
@@ -135,18 +158,15 @@ class Inputs:
             self.specs.actor.check_token(token, f"{key}, with {self.tokenizer.decode([token])!r},")
         longest = int(rows.lengths.max())
         for spec in self.specs.all():
-            if spec.context and longest + added > spec.context:
+            context = spec.context if spec.long_rope else spec.short_context or spec.context
+            if context and longest + added > context:
                 needed = f"{longest} tokens" + (f" and {added} new ones" if added else "")
                 raise UsageError(
-                    f"{spec.name} has a context of {spec.context} tokens, "
+                    f"{spec.name} has a context of {context} tokens, "
                     f"but the longest row of {key} needs {needed}. Lower {remedy}."
                 )
         self.notes += [f"{key}: {note}" for note in rows.notes]
         return rows
-
-
-def _user_function(name: str, key: str) -> Callable[..., Any] | None:
-    return load_object(name, key) if ":" in name else None
 
 
 def _check_vocabulary(spec: ModelSpec, actor: ModelSpec, tokenizer: Tokenizer, model: ModelConfig) -> None:

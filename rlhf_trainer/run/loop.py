@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from rlhf_trainer.errors import RunError
 from rlhf_trainer.parallel.mesh import Mesh
+from rlhf_trainer.run.best import BestModel
 from rlhf_trainer.run.performance import performance_metrics
 from rlhf_trainer.run.saving import Saver
 from rlhf_trainer.run.wiring import Run
 from rlhf_trainer.steps.base import Evaluation, StepResult, Trainer
+from rlhf_trainer.supervision.supervisor import Supervisor
 from rlhf_trainer.tracking.folder import RunFolder
 from rlhf_trainer.tracking.log import RunLog
-from rlhf_trainer.tracking.rollout_files import RolloutParts, RolloutWriter
+from rlhf_trainer.tracking.rollout_files import RolloutParts, RolloutWriter, write_parts
 from rlhf_trainer.types import Metrics, Progress, Trajectory
 
 Callback = Callable[[int, Metrics], object]
@@ -28,11 +32,16 @@ def run_steps(
 ) -> None:
     """Only the main rank has a log."""
     config, supervisor, data = run.config, run.supervisor, run.inputs.datasets
-    rollout_files = RolloutWriter(RunFolder(config.output_dir), config.logging.rollouts_every, run.mesh.world)
-    before: Sequence[Trajectory] | None = None
+    folder, best = RunFolder(config.output_dir), None
+    rollout_files = RolloutWriter(folder, config.logging.rollouts_every, run.mesh.world)
+    if config.checkpoint.best and data.eval:
+        best = BestModel(config, run.mesh, saver, data.eval.rows.fingerprint, log.note if log else lambda _: None)
+    before: Sequence[Trajectory] | None = [] if data.eval else None  # held-out samples are shown only beside their like
     after: Sequence[Trajectory] = []
 
     def finished() -> bool:
+        if best and best.out_of_patience:
+            return True
         return data.train.used_up(progress) if config.epochs else progress.step >= run.inputs.planned_steps
 
     def evaluation_is_due() -> bool:
@@ -40,7 +49,12 @@ def run_steps(
 
     def evaluate() -> Evaluation:
         with supervisor.stage("eval"):
-            return trainer.evaluate(progress.step)
+            evaluation = trainer.evaluate(progress.step)
+            save_samples(evaluation, folder.rollout_file(progress.step, held_out=True), run.mesh, supervisor)
+        if best:
+            with supervisor.stage("export"):
+                best.observe(progress.step, evaluation.metrics)
+        return replace(evaluation, lines=None)
 
     def files_so_far() -> Callable[[], None]:
         return log.files_so_far() if log else lambda: None
@@ -86,6 +100,7 @@ def run_steps(
                     saver.mark(progress)
                     raise
                 metrics, after = metrics | evaluation.metrics, evaluation.examples
+                last = finished()
             report(metrics, rollout, last)
 
             stop = supervisor.stop_requested()
@@ -109,8 +124,19 @@ def run_steps(
         if log:
             if after:
                 log.show_samples(before, after)
+            if best:
+                best.describe()
             log.note(f"Model: {final}")
             log.finish()
+
+
+def save_samples(evaluation: Evaluation, target: Path, mesh: Mesh, supervisor: Supervisor) -> None:
+    """Collective."""
+    if evaluation.lines is not None:
+        parts = write_parts(target, evaluation.lines, mesh.world)
+        with supervisor.together():
+            if parts and mesh.is_main:
+                parts.join()
 
 
 def _timed_step(run: Run, trainer: Trainer, progress: Progress) -> StepResult:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -27,6 +28,7 @@ from rlhf_trainer.errors import NoServer, RunError, UsageError
 from rlhf_trainer.learner.backend import STATE_KINDS
 from rlhf_trainer.learner.learner import Learner
 from rlhf_trainer.learner.memory import Budgets
+from rlhf_trainer.learner.reference import MovingReference
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rollout.generated import GeneratedRollouts, PendingStep
 from rlhf_trainer.rollout.pending_files import PendingFiles, SavedStep, read_pending
@@ -46,7 +48,8 @@ class SavedState(BaseModel):
     beta: float
     unscored_steps: int = 0
     data_fingerprint: str
-    updates: dict[str, int]  # by learner
+    updates: dict[str, int]  # by learner, and of a shared critic's value_head
+    reference_updates: int | None = None  # where the reference is saved: the actor's at its latest sync
     skipped_in_a_row: dict[str, int]
     moved: dict[str, bool]
     budgets: dict[str, int]
@@ -75,8 +78,9 @@ class Saver:
         mesh: Mesh,
         fingerprints: Fingerprints | None = None,
         rollouts: GeneratedRollouts | None = None,
+        reference: MovingReference | None = None,
     ) -> None:
-        self._fingerprints, self._rollouts = fingerprints or Fingerprints(), rollouts
+        self._fingerprints, self._rollouts, self._reference = fingerprints or Fingerprints(), rollouts, reference
         self._learners, self._tokenizer, self._data_fingerprint = learners, tokenizer, data_fingerprint
         self._budgets, self._config, self._mesh = budgets, config, mesh
         self._checkpoints = Checkpoints(config, mesh)
@@ -107,9 +111,15 @@ class Saver:
         for role, learner in self._learners.items():
             if role in state.updates:  # under allow_changes the critic may be new
                 files = ShardReader(checkpoint.path / role, checkpoint.format_version)
-                learner.backend.restore(files.read, state.updates[role])
+                learner.value_head_updates = state.updates.get("value_head", 0) if role == "actor" else 0
+                learner.backend.restore(files.read, state.updates[role], learner.value_head_updates)
                 learner.updates, learner.moved = state.updates[role], state.moved[role]
                 learner.skipped_in_a_row = state.skipped_in_a_row[role]
+        if self._reference and state.reference_updates is not None:
+            files = ShardReader(checkpoint.path / "reference", checkpoint.format_version)
+            for piece in self._reference.state():
+                piece.load(files.read)
+            self._reference.updates = state.reference_updates
         if self._rollouts and state.pending:
             self._restore_pending(self._rollouts, checkpoint, state, note)
         kl = self._config.kl
@@ -164,9 +174,13 @@ class Saver:
             self._pending = None
 
     def write_final(self) -> Path:
-        """The ranks write their weights as for a checkpoint, and the main rank exports those."""
+        self.export(target := RunFolder(self._config.output_dir).final, {})
+        return target
+
+    def export(self, target: Path, beside: Mapping[str, str]) -> None:
+        """The ranks write their weights as for a checkpoint, and the main rank exports those, with some text files."""
         self.wait()
-        mesh, target = self._mesh, RunFolder(self._config.output_dir).final
+        mesh = self._mesh
         self._fingerprints.check_exportable()
         files = LearnerFiles(self._learners, self._tokenizer, ("weight",))
 
@@ -178,10 +192,11 @@ class Saver:
                 if mesh.is_main:
                     export_learners(shards, FORMAT_VERSION, self._config, folder)
                     shutil.rmtree(shards)
+                    for name, text in beside.items():
+                        (folder / name).write_text(text, encoding="utf-8")
                     _keep_added_files(target, folder)
 
         publish_folder(target, mesh, write)
-        return target
 
     def _restore_pending(
         self, rollouts: GeneratedRollouts, checkpoint: Checkpoint, state: SavedState, note: Callable[[str], None]
@@ -205,7 +220,7 @@ class Saver:
     def _save(self, mark: _Mark, before_publish: Callable[[], None], wait: bool) -> None:
         self.wait()
         self._mark = None
-        files = LearnerFiles(self._learners, self._tokenizer, STATE_KINDS)
+        files = LearnerFiles(self._learners, self._tokenizer, STATE_KINDS, self._reference)
         background = not wait and snapshot_fits(files.nbytes, self._mesh.world)
         if background:
             files.snapshot()
@@ -224,13 +239,15 @@ class Saver:
         return [learner.backend.changes for learner in self._learners.values()]
 
     def _state(self, progress: Progress) -> SavedState:
-        learners = self._learners
+        learners, head_updates = self._learners, self._learners["actor"].value_head_updates
         return SavedState(
             position=progress.position,
             beta=progress.beta,
             unscored_steps=progress.unscored_steps,
             data_fingerprint=self._data_fingerprint,
-            updates={role: learner.updates for role, learner in learners.items()},
+            updates={role: learner.updates for role, learner in learners.items()}
+            | ({"value_head": head_updates} if head_updates else {}),
+            reference_updates=self._reference.updates if self._reference else None,
             skipped_in_a_row={role: learner.skipped_in_a_row for role, learner in learners.items()},
             moved={role: learner.moved for role, learner in learners.items()},
             budgets=asdict(self._budgets),
@@ -241,10 +258,10 @@ class Saver:
 
 def check_output_dir(output_dir: str, models: Iterable[str | None]) -> None:
     """`models` names every model that the run reads."""
-    final = RunFolder(output_dir).final
-    for name in models:
-        if name and Path(name).resolve().is_relative_to(final.resolve()):
-            raise UsageError(f"This run reads {name} and would replace {final}. Choose another output_dir.")
+    folder = RunFolder(output_dir)
+    for name, export in product(models, (folder.final, folder.best)):
+        if name and Path(name).resolve().is_relative_to(export.resolve()):
+            raise UsageError(f"This run reads {name} and would replace {export}. Choose another output_dir.")
 
 
 def check_resumable(checkpoint: Checkpoint, planned_steps: int, data_fingerprint: str, allow_changes: bool) -> None:

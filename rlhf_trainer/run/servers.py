@@ -34,9 +34,10 @@ def describe_fleet(config: Config, inputs: Inputs) -> tuple["FleetSettings", "Ne
         config.parallel.timeout_s,
         Path(rollout.weights_dir or run_folder).resolve() / name,
     )
-    longest = max(int(rows.lengths.max()) for rows in (inputs.train, inputs.eval) if rows)
+    sampled = ((inputs.train, rollout), (inputs.eval, config.eval_rollout))
+    longest = max(int(rows.lengths.max()) + settings.max_new_tokens for rows, settings in sampled if rows)
     sampling, spec = Sampling(rollout.temperature, rollout.top_k, rollout.top_p), inputs.specs.actor
-    needs = Needs(spec, sampling, longest + rollout.max_new_tokens, inputs.train[0].ids, bool(Network(spec).experts))
+    needs = Needs(spec, sampling, longest, inputs.train[0].ids, bool(Network(spec).experts))
     return settings, needs
 
 

@@ -48,15 +48,17 @@ def read_specs(config: Config) -> ModelSpecs:
 
     lora = config.model.lora
     actor = read_run_spec(config.model.name, "model.name", config, "score" if config.algorithm == "reward" else "lm")
+    without_adapters = lora and config.reference.name is None and not config.reference.sync_every
     specs = ModelSpecs(
         replace(
             actor,
             lora=Lora(lora.rank, lora.alpha, lora.targets) if lora else None,
+            shares_critic=config.critic.shared,
             frozen=tuple(config.model.freeze),
             replay_routing=config.model.replay_routing,
         ),
-        critic=read(config.needs_critic, "critic", "score"),
-        reference=read(config.needs_reference and not (lora and config.reference.name is None), "reference"),
+        critic=read(config.needs_critic and not config.critic.shared, "critic", "score"),
+        reference=read(config.needs_reference and not without_adapters, "reference"),
         teacher=read(config.needs_teacher, "teacher"),
     )
     for spec in specs.all():

@@ -23,7 +23,7 @@ from rlhf_trainer.run import saving
 from rlhf_trainer.run.blank_rows import blank_row_notes
 from rlhf_trainer.run.fast_paths import choose_fast_paths
 from rlhf_trainer.run.inputs import Inputs
-from rlhf_trainer.run.loop import Callback, run_steps
+from rlhf_trainer.run.loop import Callback, run_steps, save_samples
 from rlhf_trainer.run.servers import check_servers, without_servers
 from rlhf_trainer.run.specs import fingerprint_specs, memory_settings
 from rlhf_trainer.run.wiring import Run, execution_for, load_models, make_rollouts, make_trainer
@@ -88,7 +88,15 @@ def train(
             if rollouts:
                 stack.callback(rollouts.sampler.close)
             saver = saving.Saver(
-                run.models.learners, inputs.tokenizer, fingerprint, run.budgets, config, mesh, others, rollouts
+                run.models.learners,
+                inputs.tokenizer,
+                fingerprint,
+                run.budgets,
+                config,
+                mesh,
+                others,
+                rollouts,
+                run.models.moving_reference,
             )
             progress = saver.restore(checkpoint, notes.append) if checkpoint else Progress(0, 0, config.kl.reward_coef)
             trainer = make_trainer(run, rollouts, debug=debug)
@@ -104,8 +112,8 @@ def train(
     return Path(config.output_dir)
 
 
-def evaluate(config: Config, model: str | None = None) -> Metrics:
-    """The metrics of `model` on `data.eval`. The reference stays what it was in training.
+def evaluate(config: Config, model: str | None = None, samples: Path | None = None) -> Metrics:
+    """The metrics of `model` on `data.eval`, with the reference that training began with. `samples` is a file to write.
 
     The config has passed its rules.
     """
@@ -114,7 +122,10 @@ def evaluate(config: Config, model: str | None = None) -> Metrics:
         with supervisor.stage("load"):
             trainer = make_trainer(load_run(config, mesh, supervisor, inputs))
         with supervisor.stage("eval"):
-            return trainer.evaluate(0).metrics
+            evaluation = trainer.evaluate(0)
+            if samples:
+                save_samples(evaluation, samples, mesh, supervisor)
+            return evaluation.metrics
 
 
 @contextmanager

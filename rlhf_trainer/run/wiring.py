@@ -9,6 +9,7 @@ from rlhf_trainer.generation.scheduler import Stops
 from rlhf_trainer.kernels.paths import PORTABLE, FastPaths
 from rlhf_trainer.learner.learner import Learner, Scorer
 from rlhf_trainer.learner.memory import Budgets, kept_cache_tokens, scoring_tokens
+from rlhf_trainer.learner.reference import MovingReference
 from rlhf_trainer.learner.settings import Execution, Training, compute_dtype
 from rlhf_trainer.models.spec import ModelSpecs
 from rlhf_trainer.parallel.mesh import Mesh
@@ -45,13 +46,13 @@ def training_for(config: Config) -> Training:
 def load_models(specs: ModelSpecs, config: Config, execution: Execution) -> Models:
     training = training_for(config)
     actor = Learner(specs.actor, execution, training)
-    base = actor.without_adapters() if config.needs_reference else None
-    return Models(
-        actor,
-        critic=Learner(specs.critic, execution, training) if specs.critic else None,
-        reference=Scorer.load_frozen(specs.reference, execution) if specs.reference else base,
-        teacher=Scorer.load_frozen(specs.teacher, execution) if specs.teacher else None,
-    )
+    critic = Learner(specs.critic, execution, training) if specs.critic else None
+    reference = actor.without_adapters() if config.needs_reference else None
+    if config.reference.sync_every and specs.actor.trained:
+        reference = MovingReference(actor, config.reference.sync_every)
+    elif specs.reference:
+        reference = Scorer.load_frozen(specs.reference, execution)
+    return Models(actor, critic, reference, Scorer.load_frozen(specs.teacher, execution) if specs.teacher else None)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _make_sampler(run: Run) -> Sampler:
     longest = int(inputs.train.lengths.max())
     kept = kept_cache_tokens(memory_settings(config), run.mesh, inputs.specs, run.budgets, longest)
     engine = Engine(actor, stops, run.budgets.kv_cache_tokens, kept)
-    return EngineSampler(engine, inputs.episodes, config.rollout.max_new_tokens, run.mesh)
+    return EngineSampler(engine, inputs.episodes, run.mesh)
 
 
 def make_trainer(run: Run, rollouts: RolloutSource | None = None, *, debug: bool = False) -> Trainer:
@@ -115,7 +116,7 @@ def make_trainer(run: Run, rollouts: RolloutSource | None = None, *, debug: bool
         inputs.datasets,
         stage,
         replace(checks, max_new_tokens=config.rollout.max_new_tokens),
+        inputs.hooks,
+        inputs.source_names,
         pass_rates=bool(inputs.rewards.called or config.rollout.environment),
-        estimator=inputs.estimator,
-        policy_loss=inputs.policy_loss,
     )

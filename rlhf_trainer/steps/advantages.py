@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +11,16 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf_trainer.algorithms import advantages as estimators
 from rlhf_trainer.algorithms.moments import Moments
 from rlhf_trainer.config.schema import AdvantageConfig
-from rlhf_trainer.errors import UsageError
 from rlhf_trainer.samples import Actions, SampleBatch
-from rlhf_trainer.steps.experience import Columns, Experience, TokenRewards
+from rlhf_trainer.steps.experience import Experience, TokenRewards
+from rlhf_trainer.steps.hooks import CustomEstimator
 from rlhf_trainer.supervision import heartbeat
-from rlhf_trainer.usercode import accepted_arguments
 
 _BLOCK = 2**17  # padded entries; a few such blocks stay in the cache
 
 
 def estimate_advantages(
-    rewards: TokenRewards, settings: AdvantageConfig, custom: Callable[..., Any] | None, columns: Columns
+    rewards: TokenRewards, settings: AdvantageConfig, custom: CustomEstimator | None
 ) -> tuple[Experience, Tensor]:
     """The batch with its advantages, and the sum of each scored sample's rewards."""
     batch, samples, name = rewards.batch, rewards.batch.samples, settings.estimator
@@ -37,12 +35,11 @@ def estimate_advantages(
         padded, groups = _padded(rewards.of(block), block), torch.from_numpy(samples.groups[block.samples])
         sums.append(padded.sum(1))
         if custom is not None:
-            raw = _call_estimator(custom, name, padded.float(), block, groups, columns)
+            raw = _flat(custom(block, groups, _offered(padded, batch, block)), block)
         elif returns is not None:
             assert batch.values is not None
-            values = block.take(batch.values).double()
-            raw = _flat(estimators.gae(padded, _padded(values, block), settings.gamma, settings.lam), block)
-            block.put(returns, raw + values)
+            raw, targets = _gae(padded, block.take(batch.values).double(), block, settings)
+            block.put(returns, targets)
         elif name == "reinforce_pp":
             raw = _flat(estimators.discounted_sums(padded, settings.gamma), block)
         elif name == "none":
@@ -86,22 +83,20 @@ def _flat(padded: Tensor, block: Actions) -> Tensor:
     return torch.cat([row[:length] for row, length in zip(padded, block.lengths.tolist(), strict=True)])
 
 
-def _call_estimator(
-    function: Callable[..., Any], name: str, rewards: Tensor, step: Actions, groups: Tensor, columns: Columns
-) -> Tensor:
-    """A user's estimator gets the whole step at once."""
-    mask = torch.arange(rewards.shape[1]) < step.lengths[:, None]
-    arguments = accepted_arguments(function, {"rewards": rewards, "mask": mask, "groups": groups, "columns": None})
-    if "columns" in arguments:
-        arguments["columns"] = list(map(columns, step.samples.tolist()))
-    shape, result = mask.shape, function(**arguments)
-    if not isinstance(result, Tensor) or result.shape not in (shape, shape[:1]):
-        got = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise UsageError(
-            f"advantage.estimator {name} returned {got}. "
-            "It must return a tensor shaped like `rewards`, or one number a sample."
-        )
-    raw = _flat(result.detach().cpu().reshape(shape[0], -1).expand(shape), step).double()
-    if not raw.isfinite().all():
-        raise UsageError(f"advantage.estimator {name} returned NaN or infinity. Look for a division by zero in it.")
-    return raw
+def _gae(rewards: Tensor, values: Tensor, block: Actions, settings: AdvantageConfig) -> tuple[Tensor, Tensor]:
+    """The policy's advantages, and the critic's targets."""
+
+    def at(lam: float | Tensor) -> Tensor:
+        return _flat(estimators.gae(rewards, _padded(values, block), settings.gamma, lam), block)
+
+    alpha, critic_lam = settings.length_alpha, settings.lam if settings.critic_lam is None else settings.critic_lam
+    advantages = at(settings.lam if alpha is None else estimators.lam_for_lengths(block.lengths, settings.lam, alpha))
+    return advantages, values + (advantages if alpha is None and critic_lam == settings.lam else at(critic_lam))
+
+
+def _offered(rewards: Tensor, batch: Experience, block: Actions) -> dict[str, Callable[[], Tensor]]:
+    def padded(values: Tensor) -> Callable[[], Tensor]:
+        return lambda: _padded(block.take(values), block)
+
+    offered = {"rewards": rewards.float, "sampler_logp": padded(batch.sampler_logprobs)}
+    return offered | ({} if batch.entropy is None else {"entropy": padded(batch.entropy)})

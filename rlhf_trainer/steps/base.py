@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlhf_trainer.data.batches import Batches, HeldOut
+from rlhf_trainer.data.batches import Batches
+from rlhf_trainer.data.held_out import HeldOut
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.learner.learner import Learner, Scorer
+from rlhf_trainer.learner.reference import MovingReference
 from rlhf_trainer.samples import SampleBatch
+from rlhf_trainer.supervision.supervisor import Stage
 from rlhf_trainer.tracking.rollout_files import NumberedLine
 from rlhf_trainer.types import Metrics, Progress, Trajectory
 
@@ -22,6 +25,16 @@ class Models:
     @property
     def learners(self) -> dict[str, Learner]:
         return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+
+    @property
+    def moving_reference(self) -> MovingReference | None:
+        return self.reference if isinstance(self.reference, MovingReference) else None
+
+    def sync_reference(self, step: int, stage: Stage) -> None:
+        """At the start of a step."""
+        if self.moving_reference:
+            with stage("ref"):
+                self.moving_reference.sync_before(step)
 
     def take_flops(self) -> float:
         total = 0.0
@@ -54,6 +67,7 @@ class StepResult:
 @dataclass(frozen=True)
 class Evaluation:
     metrics: Metrics
+    lines: Sequence[NumberedLine] | None = None  # this rank's part of the file of samples
     examples: Sequence[Trajectory] = ()
 
 

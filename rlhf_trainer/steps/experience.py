@@ -1,8 +1,7 @@
 """A rollout with its numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from rlhf_trainer.algorithms.kl import estimate_kl, shape_rewards
 from rlhf_trainer.config.schema import KLConfig
 from rlhf_trainer.rollout.source import Scores
 from rlhf_trainer.samples import Actions, SampleBatch
-
-Columns = Callable[[int], dict[str, Any]]  # a sample's index -> its row of the data, read when user code asks for it
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,7 @@ class Experience:
     old_logprobs: Tensor | None = None  # None until the step's only update has given them
     ref_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
+    entropy: Tensor | None = None  # before the update, where a user's estimator asks for it
     values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None

@@ -1,5 +1,6 @@
 """The steps of the offline algorithms: one update on one batch of rows."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from rlhf_trainer.packing import at_last_token, upload
 from rlhf_trainer.samples import Actions, SampleBatch
 from rlhf_trainer.steps.base import Datasets, Evaluation, Models, StepResult
 from rlhf_trainer.steps.checks import Checks
+from rlhf_trainer.steps.eval_metrics import pooled_and_by_set
 from rlhf_trainer.steps.objectives import next_token_term
 from rlhf_trainer.steps.updates import learning_rate, summarise_updates
 from rlhf_trainer.supervision.supervisor import Stage
@@ -90,26 +92,26 @@ class OfflineTrainer:
     checks: Checks
 
     def step(self, progress: Progress) -> StepResult:
+        self.models.sync_reference(progress.step, self.stage)
         actor, batch = self.models.actor, self._batch(self.data.train.rows, self.data.train.take(progress))
         lr = learning_rate(self.optimizer.lr, self.optimizer, progress.step)
         with self.stage("update_actor"):
             update = actor.update([batch.term], lr)
             outputs = actor.gather(batch.term.samples, update.outputs[0])
-            metrics = _means("train", [batch.results(outputs)]) | summarise_updates(
-                "actor", [{}], [update.grad_norm], lr
-            )
+            metrics = {f"train/{name}": mean for name, mean in _means([batch.results(outputs)]).items()}
+            metrics |= summarise_updates("actor", [{}], [update.grad_norm], lr)
             self.checks.update("update_actor", metrics)
         lines = partial(self._lines, batch, outputs) if isinstance(batch, _Pairs) else None
         return StepResult(metrics, batch.samples, lines)
 
     def evaluate(self, step: int) -> Evaluation:
         assert self.data.eval is not None
-        results = []
-        for rows in self.data.eval.batches():
+        by_set = defaultdict(list)
+        for title, rows in self.data.eval.batches():
             batch = self._batch(self.data.eval.rows, rows)
             outputs = self.models.actor.score(batch.term.samples, whole_groups=batch.term.objective.whole_groups)
-            results.append(batch.results(outputs))
-        return Evaluation(_means("eval", results))
+            by_set[title].append(batch.results(outputs))
+        return Evaluation(pooled_and_by_set(by_set, _means))
 
     def _batch(self, rows: Prepared[Example], chosen: Sequence[int]) -> _Supervised | _Pairs:
         read = samples = SampleBatch.of(read_examples(rows, chosen))
@@ -139,5 +141,5 @@ class OfflineTrainer:
             yield pair, line
 
 
-def _means(family: str, results: list[dict[str, Tensor]]) -> Metrics:
-    return {f"{family}/{name}": torch.cat([r[name] for r in results]).double().mean().item() for name in results[0]}
+def _means(results: list[dict[str, Tensor]]) -> Metrics:
+    return {name: torch.cat([r[name] for r in results]).double().mean().item() for name in results[0]}

@@ -1,16 +1,16 @@
 """The step of PPO, and of every online algorithm: the others leave out some of its models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, cycle
-from typing import Any
 
 from torch import Tensor
 
 from rlhf_trainer.algorithms.kl import adapt_beta
 from rlhf_trainer.config import Config
 from rlhf_trainer.data.batches import read_examples
+from rlhf_trainer.learner.backend import Rates
 from rlhf_trainer.learner.learner import LossTerm, Scorer
 from rlhf_trainer.parallel.shards import even_spans
 from rlhf_trainer.rollout.source import Rollout, RolloutSource
@@ -20,7 +20,8 @@ from rlhf_trainer.steps.advantages import estimate_advantages
 from rlhf_trainer.steps.base import Datasets, Evaluation, Models, StepResult
 from rlhf_trainer.steps.checks import Checks
 from rlhf_trainer.steps.evaluation import evaluate_policy
-from rlhf_trainer.steps.experience import Columns, Experience, TokenRewards
+from rlhf_trainer.steps.experience import Experience, TokenRewards
+from rlhf_trainer.steps.hooks import CustomEstimator, CustomLoss, Hooks, StepFacts
 from rlhf_trainer.steps.objectives import ActorSettings, Minibatch, next_token_term
 from rlhf_trainer.steps.records import rollout_lines
 from rlhf_trainer.steps.updates import Epochs, learning_rate, plan_epochs, update_actor, update_critic
@@ -36,28 +37,30 @@ class Orchestrator:
     data: Datasets
     stage: Stage
     checks: Checks
-    pass_rates: bool = True  # False where all scores are models', which have no pass mark
-    estimator: Callable[..., Any] | None = None  # the user's own, and the same for the policy loss
-    policy_loss: Callable[..., Any] | None = None
+    hooks: Hooks
+    sources: Sequence[str]  # the names of the reward sources
+    pass_rates: bool  # False where all scores are models', which have no pass mark
 
     def step(self, progress: Progress) -> StepResult:
         config, models, stage, check, step = self.config, self.models, self.stage, self.checks, progress.step
+        models.sync_reference(step, stage)
 
         # Rollout. Reward functions go on in the background while the models score it.
         self.rollouts.take_weights(version=step - 1)
         first_row = progress.position
         rollout, wait_for_scores = self.rollouts.collect(progress)
-        samples, columns = rollout.samples, partial(self._columns, rollout)
+        samples = rollout.samples
         check.rollout("gen", rollout)
         models.actor.routing.follow(samples, rollout.routes)
-        old = self._old_logprobs(rollout, step)
+        old, entropy, shared_values = self._actor_pass(rollout, step)
         batch = Experience(
             samples,
             sampler_logprobs=rollout.logprobs,
             old_logprobs=old,
+            entropy=entropy,
             ref_logprobs=self._ref_logprobs(samples, old),
             teacher_logprobs=self._score("teacher", models.teacher, samples),
-            values=self._score("values", models.critic, samples),
+            values=self._score("values", models.critic, samples) if models.critic else shared_values,
         )
         with stage("reward"):
             scores = wait_for_scores()
@@ -66,9 +69,11 @@ class Orchestrator:
         progress.unscored_steps = progress.unscored_steps + 1 if scores.metrics.get("reward/unscored") == drawn else 0
 
         # Reward shaping and advantages.
+        facts = StepFacts(step, self.data.train.rows, rollout.info, scores, self.sources)
         with stage("adv"):
             rewards = TokenRewards(batch, scores, progress.beta, config.kl)
-            batch, reward_sums = estimate_advantages(rewards, config.advantage, self.estimator, columns)
+            estimator = CustomEstimator(self.hooks.estimator, facts) if self.hooks.estimator else None
+            batch, reward_sums = estimate_advantages(rewards, config.advantage, estimator)
             check.experience("adv", batch)
 
         # Epochs of minibatch updates.
@@ -76,17 +81,19 @@ class Orchestrator:
         if models.critic:
             with stage("update_critic"):
                 lr = learning_rate(config.critic.lr, config.optimizer, step)
-                critic_metrics = update_critic(models.critic, self._minibatches(batch, epochs), config.critic.clip, lr)
+                critic_metrics = update_critic(models.critic, self._minibatches(batch, epochs), config.critic, lr)
                 metrics |= check.update("update_critic", critic_metrics)
-        if not self._actor_is_frozen(step):
+        if config.critic.shared or not self._actor_is_frozen(step):
             with stage("update_actor"):
-                batch, actor_metrics = self._update_actor(batch, epochs, columns, step)
+                batch, actor_metrics = self._update_actor(batch, epochs, facts)
                 metrics |= check.update("update_actor", actor_metrics)
         if batch.scored and old is not None and old is not rollout.logprobs:  # a pass of its own covers the whole step
             metrics |= describe.step_mismatch(batch)
 
         described = describe.lengths(rollout) | describe.rewards(batch, scores, reward_sums)
         described |= describe.lag(rollout, step - 1) | describe.corrections(batch, config.loss)
+        if self.hooks.estimator or self.hooks.loss:
+            described |= facts.logged_means(models.actor.mesh.loss)
         metrics = {"kl/coef": progress.beta} | described | metrics
         if config.kl.target is not None and (kl := described.get("kl/sequence")) is not None:
             progress.beta = adapt_beta(progress.beta, kl, config.kl.target, len(batch.scored), config.kl.horizon)
@@ -97,35 +104,21 @@ class Orchestrator:
         return StepResult(metrics, samples, lines, rollout.examples())
 
     def evaluate(self, step: int) -> Evaluation:
-        settings = self.config.eval
-        assert self.data.eval is not None
-        temperature = self.config.rollout.temperature if settings.temperature is None else settings.temperature
-        self.rollouts.take_weights(version=step)
-        return evaluate_policy(
-            self.rollouts,
-            self.models.reference,
-            self.data.eval,
-            settings.samples_per_prompt,
-            temperature,
-            step,
-            self.pass_rates,
-            self.models.actor if self.config.rollout.servers else None,
-        )
+        return evaluate_policy(self.config, self.models, self.rollouts, self.data, step, self.pass_rates)
 
     @property
     def _temperature(self) -> float:
         return self.config.rollout.temperature or 1.0
 
-    @property
-    def _began_as_reference(self) -> bool:
-        """Until such an actor moves, the KL is exactly 0. Computed, it would give Adam a rounding error to follow."""
-        return self.config.needs_reference and self.config.reference.name is None
+    def _at_reference(self) -> bool:
+        """Then the KL is exactly 0. Computed, it would give Adam a rounding error to follow."""
+        actor, moving = self.models.actor, self.models.moving_reference
+        if moving and moving.updates == actor.updates:
+            return True
+        return self.config.needs_reference and self.config.reference.name is None and not actor.moved
 
     def _actor_is_frozen(self, step: int) -> bool:
-        return self.models.critic is not None and step <= self.config.critic.pretrain_steps
-
-    def _columns(self, rollout: Rollout, index: int) -> dict[str, Any]:
-        return dict(self.data.train.rows[rollout.info[index].row].columns)
+        return self.config.needs_critic and step <= self.config.critic.pretrain_steps
 
     def _score(self, stage: str, scorer: Scorer | None, samples: SampleBatch) -> Tensor | None:
         if scorer is None:
@@ -135,20 +128,30 @@ class Orchestrator:
             self.checks.per_action(stage, "the model's output", result, samples)
             return result
 
-    def _old_logprobs(self, rollout: Rollout, step: int) -> Tensor | None:
-        """The sampler's, or None for the first pass of the update, or else from a pass of their own."""
-        config, update = self.config, self.config.update
-        exact = self.rollouts.exact_logprobs and rollout.version == step - 1
-        needed_before_update = config.kl.reward_coef > 0 or config.needs_teacher
-        if not self._actor_is_frozen(step):
-            if exact and config.loss.sampler_correction is None:
-                return rollout.logprobs
-            if update.ppo_epochs == update.minibatches == 1 and not needed_before_update:
-                return None
-        return self._score("old_logprobs", self.models.actor, rollout.samples)
+    def _actor_pass(self, rollout: Rollout, step: int) -> tuple[Tensor | None, ...]:
+        """The old log-probs, the entropy and a shared critic's values, as far as they are needed before the update.
+
+        The log-probs are the sampler's, or None for the first pass of the update, or else from this pass.
+        """
+        config, frozen = self.config, self._actor_is_frozen(step)
+        exact = self.rollouts.exact_logprobs and rollout.version == step - 1 and config.loss.sampler_correction is None
+        one_update = config.update.ppo_epochs == config.update.minibatches == 1 and not config.loss.mask_truncated
+        can_wait = one_update and not (config.kl.reward_coef > 0 or config.needs_teacher)
+        wanted = {
+            "logprobs": frozen or not (exact or can_wait),
+            "entropy": self.hooks.need_entropy,
+            "values": config.critic.shared,
+        }
+        found = {"logprobs": rollout.logprobs} if exact else {}
+        if names := [name for name, needed in wanted.items() if needed]:
+            with self.stage(stage := "values" if names == ["values"] else "old_logprobs"):
+                found |= self.models.actor.statistics(rollout.samples, self._temperature, names)
+                for name in names:
+                    self.checks.per_action(stage, "the model's output", found[name], rollout.samples)
+        return tuple(map(found.get, wanted))
 
     def _ref_logprobs(self, samples: SampleBatch, old: Tensor | None) -> Tensor | None:
-        if old is None or not self._began_as_reference or self.models.actor.moved:
+        if old is None or not self._at_reference():
             return self._score("ref", self.models.reference, samples)
         with self.stage("ref"):  # so that every step has the same metrics
             return old
@@ -159,14 +162,19 @@ class Orchestrator:
             Minibatch(batch, chosen, aggregation, limit, self.models.actor.mesh.device) for chosen in chain(*epochs)
         )
 
-    def _update_actor(
-        self, batch: Experience, epochs: Epochs, columns: Columns, step: int
-    ) -> tuple[Experience, Metrics]:
-        config = self.config
-        settings = ActorSettings(config.loss, config.kl, self._temperature, self.policy_loss)
+    def _update_actor(self, batch: Experience, epochs: Epochs, facts: StepFacts) -> tuple[Experience, Metrics]:
+        config, step = self.config, facts.step
+        custom = CustomLoss(self.hooks.loss, facts) if self.hooks.loss else None
+        masked = {
+            i for i, info in enumerate(facts.info) if config.loss.mask_truncated and info.finish_reason == "length"
+        }
+        settings = ActorSettings(config.loss, config.kl, self._temperature, custom, masked, config.update.max_kl)
         minibatches = zip(self._minibatches(batch, epochs), cycle(self._ptx_terms(step, len(epochs[0]))))
-        lr = learning_rate(config.optimizer.lr, config.optimizer, step)
-        return update_actor(self.models.actor, batch, minibatches, settings, columns, lr, self._began_as_reference)
+        rates = Rates(
+            None if self._actor_is_frozen(step) else learning_rate(config.optimizer.lr, config.optimizer, step),
+            learning_rate(config.critic.lr, config.optimizer, step) if config.critic.shared else None,
+        )
+        return update_actor(self.models.actor, batch, minibatches, settings, config.critic, rates, self._at_reference)
 
     def _ptx_terms(self, step: int, minibatches: int) -> list[LossTerm | None]:
         ptx = self.data.ptx

@@ -1,6 +1,6 @@
-"""The lines of a rollout file."""
+"""The lines of a rollout file, and of an evaluation's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from rlhf_trainer.parallel.mesh import Axis
 from rlhf_trainer.rollout.source import Rollout
 from rlhf_trainer.steps.experience import Experience, TokenRewards
 from rlhf_trainer.steps.updates import Epochs
+from rlhf_trainer.tracking.folder import RolloutLine
 from rlhf_trainer.tracking.rollout_files import NumberedLine
 
 
@@ -26,14 +27,29 @@ def rollout_lines(
     """For this rank's samples, which it shares out with the `peers` that hold the same. Scored ones have numbers."""
     tensors = batch.tensors() | ({} if new_logprobs is None else {"new_logprobs": new_logprobs})
     places = [{index: number for number, indices in enumerate(epoch) for index in indices} for epoch in epochs]
-    token_text = cache(partial(_token_text, tokenizer))
-    for index, sample in list(rollout.own.items())[peers.rank :: peers.size]:
+    for index, line in _own_lines(rollout, tokenizer, peers):
         scored, span = index in places[0], batch.samples.action_span(index)
-        _, prompt, response, mask = batch.samples[index]
         numbers = {"sampler_logprobs": batch.sampler_logprobs[span]}
         if scored:
             numbers = {name: tensor[span] for name, tensor in tensors.items()}
             numbers["token_rewards"] = rewards.of(batch.samples.actions([index]))
+            line["minibatches"] = [place[index] for place in places]
+        yield index, _with_numbers(line, numbers)
+
+
+def eval_lines(
+    rollout: Rollout, ref_logprobs: Tensor | None, title: str, first_line: int, tokenizer: Tokenizer, peers: Axis
+) -> Iterator[NumberedLine]:
+    tensors = {"sampler_logprobs": rollout.logprobs} | ({} if ref_logprobs is None else {"ref_logprobs": ref_logprobs})
+    for index, line in _own_lines(rollout, tokenizer, peers):
+        numbers = {name: tensor[rollout.samples.action_span(index)] for name, tensor in tensors.items()}
+        yield first_line + index, _with_numbers({"title": title} | line, numbers)
+
+
+def _own_lines(rollout: Rollout, tokenizer: Tokenizer, peers: Axis) -> Iterator[NumberedLine]:
+    token_text = cache(partial(_token_text, tokenizer))
+    for index, sample in list(rollout.own.items())[peers.rank :: peers.size]:
+        _, prompt, response, mask = rollout.samples[index]
         line = {
             "group": sample.group,
             "prompt": tokenizer.decode(sample.prompt_ids),
@@ -44,11 +60,16 @@ def rollout_lines(
             "finish_reason": sample.finish_reason,
             "versions": sample.versions,
             "score": sample.score,
-            "minibatches": [place[index] for place in places] if scored else [],
+            "rewards": sample.source_values,
+            "minibatches": [],
             "action_mask": mask.astype(np.uint8),
-            **{name: _at_actions(mask, values) for name, values in numbers.items()},
         }
         yield index, line | ({"extras": sample.reward_extras} if sample.reward_extras else {})
+
+
+def _with_numbers(line: RolloutLine, numbers: Mapping[str, Tensor]) -> RolloutLine:
+    mask = line["action_mask"].astype(bool)
+    return line | {name: _at_actions(mask, values) for name, values in numbers.items()}
 
 
 def _token_text(tokenizer: Tokenizer, token: int) -> str:

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from rlhf_trainer.algorithms.schedules import cut_minibatches, lr_factor
-from rlhf_trainer.config.schema import OptimizerConfig, UpdateConfig
+from rlhf_trainer.config.schema import CriticConfig, OptimizerConfig, UpdateConfig
+from rlhf_trainer.learner.backend import Rates
 from rlhf_trainer.learner.learner import Learner, LossTerm, ShareOfOutputs
-from rlhf_trainer.models.heads import Objective
+from rlhf_trainer.models.heads import Objective, WithValues
+from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.samples import Actions
 from rlhf_trainer.steps import metrics as describe
-from rlhf_trainer.steps.experience import Columns, Experience
-from rlhf_trainer.steps.objectives import ActorLoss, ActorSettings, CriticLoss, Minibatch, policy_term
+from rlhf_trainer.steps.experience import Experience
+from rlhf_trainer.steps.objectives import ActorLoss, ActorSettings, CriticLoss, Minibatch, policy_term, with_value_loss
 from rlhf_trainer.types import Metrics, derive_seed
 
 Epochs = list[list[list[int]]]  # for each PPO epoch, the sample indices of each minibatch
@@ -38,14 +40,13 @@ def plan_epochs(batch: Experience, settings: UpdateConfig, seed: int, step: int)
     return [[[batch.scored[place] for place in minibatch] for minibatch in cut] for cut in cuts]
 
 
-def update_critic(critic: Learner, minibatches: Iterable[Minibatch], clip: float, lr: float) -> Metrics:
-    own, norms = [], []
+def update_critic(critic: Learner, minibatches: Iterable[Minibatch], settings: CriticConfig, lr: float) -> Metrics:
+    log = _UpdateLog("critic", critic, lr)
     for minibatch in minibatches:
-        loss_for = partial(CriticLoss, minibatch, clip)
+        loss_for = partial(CriticLoss, minibatch, settings)
         update = critic.update([LossTerm(minibatch.batch.samples, Objective(loss_for=loss_for), minibatch.chosen)], lr)
-        own.append(_read([loss_for(actions).metrics(values) for actions, values in _filled(update.outputs[0])]))
-        norms.append(update.grad_norm)
-    return summarise_updates("critic", _combine(critic.mesh.loss.gather_objects(own)), norms, lr)
+        log.add(_value_metrics(minibatch, settings, update.outputs), update.grad_norm)
+    return log.summary()
 
 
 def update_actor(
@@ -53,41 +54,83 @@ def update_actor(
     batch: Experience,
     minibatches: Iterable[tuple[Minibatch, LossTerm | None]],
     settings: ActorSettings,
-    columns: Columns,
-    lr: float,
-    began_as_reference: bool,
+    critic: CriticConfig,
+    rates: Rates,
+    at_reference: Callable[[], bool],
 ) -> tuple[Experience, Metrics]:
-    """Each minibatch comes with its ptx term. Also returns the batch, which has its old log-probs by now."""
-    own: list[_Parts] = []
-    norms, mismatches = [], []
-    for minibatch, ptx in minibatches:
-        term = policy_term(minibatch, settings, columns, at_reference=began_as_reference and not actor.moved)
-        update = actor.update([term, ptx] if ptx else [term], lr)
-        outputs = _filled(update.outputs[0])
-        parts = [ActorLoss(minibatch, actions, settings, columns).metrics(stats) for actions, stats in outputs]
-        if ptx:
-            count = ptx.samples.action_count
-            parts += [{"ptx_loss": -stats.logprobs.sum() / count} for _, stats in _filled(update.outputs[1])]
-        if not own:  # the first update saw the rollout's weights, so its log-probs are the trainer's own
-            mismatches = [
-                describe.Mismatch.of(actions.take(batch.sampler_logprobs), stats.logprobs.cpu())
-                for actions, stats in outputs
-            ]
-            if batch.old_logprobs is None:
-                batch = replace(batch, old_logprobs=actor.gather(batch.samples, outputs))
-        own.append(_read(parts))
-        norms.append(update.grad_norm)
-    by_rank, their_mismatches = zip(*actor.mesh.loss.gather_objects((own, mismatches)), strict=True)
-    metrics = summarise_updates("actor", _combine(by_rank), norms, lr)
-    return batch, metrics | (describe.mismatch(chain(*their_mismatches)) if norms else {})
+    """And a shared critic. Each minibatch comes with its ptx term. The batch returns with its old log-probs."""
+    policy_log, value_log = _UpdateLog("actor", actor, rates.model), _UpdateLog("critic", actor, rates.value_head)
+    mismatches: list[describe.Mismatch] = []
+    updates_before = actor.updates
+    for whole, ptx in minibatches:
+        minibatch = whole.without(set(whole.chosen) if rates.model is None else settings.masked)
+        policy = policy_term(minibatch, settings, at_reference()) if minibatch.chosen else None
+        terms = with_value_loss(policy, whole, critic) if critic.shared else [policy] if policy else []
+        if not terms:
+            continue
+        shares = actor.accumulate([*terms, ptx] if policy and ptx else terms)
+
+        parts = None
+        if policy:
+            outputs = _filled(shares[0])
+            found = [ActorLoss(minibatch, actions, settings).metrics(stats) for actions, stats in outputs]
+            if ptx:
+                found += [{"ptx_loss": -x.logprobs.sum() / ptx.samples.action_count} for _, x in _filled(shares[-1])]
+            parts = _read(found)
+            if actor.updates == updates_before:  # this pass saw the rollout's weights
+                mismatches += [
+                    describe.Mismatch.of(a.take(batch.sampler_logprobs), x.logprobs.cpu()) for a, x in outputs
+                ]
+                if batch.old_logprobs is None:
+                    batch = replace(batch, old_logprobs=actor.gather(batch.samples, outputs))
+            if settings.max_kl is not None and _approx_kl(parts, actor.mesh) > settings.max_kl:
+                parts, rates = None, rates._replace(model=None)
+
+        norm = actor.apply(rates)
+        if parts is not None:
+            policy_log.add(parts, norm)
+        if critic.shared:
+            value_log.add(_value_metrics(whole, critic, shares[: len(terms)]), norm)
+    mismatches = list(chain(*actor.mesh.loss.gather_objects(mismatches)))
+    return batch, policy_log.summary() | value_log.summary() | (describe.mismatch(mismatches) if mismatches else {})
 
 
 def summarise_updates(role: str, each: Sequence[Metrics], grad_norms: Sequence[float], lr: float) -> Metrics:
     """Means over the updates that were applied."""
     applied = [m | {"grad_norm": norm} for m, norm in zip(each, grad_norms, strict=True) if math.isfinite(norm)]
     means = {name: fmean(m[name] for m in applied if name in m) for name in sorted(set().union(*applied))}
-    totals = {"lr": lr, "skipped_updates": len(grad_norms) - len(applied)}
+    totals = {"lr": lr, "updates": len(applied), "skipped_updates": len(grad_norms) - len(applied)}
     return {f"{role}/{name}": value for name, value in (means | totals).items()}
+
+
+class _UpdateLog:
+    """This rank's shares of the metrics of a step's updates. Without a learning rate, there are none."""
+
+    def __init__(self, role: str, learner: Learner, lr: float | None) -> None:
+        self._role, self._ranks, self._lr = role, learner.mesh.loss, lr
+        self._parts: list[_Parts] = []
+        self._norms: list[float] = []
+
+    def add(self, parts: _Parts, grad_norm: float) -> None:
+        self._parts.append(parts)
+        self._norms.append(grad_norm)
+
+    def summary(self) -> Metrics:
+        """Collective."""
+        if self._lr is None:
+            return {}
+        return summarise_updates(self._role, _combine(self._ranks.gather_objects(self._parts)), self._norms, self._lr)
+
+
+def _value_metrics(minibatch: Minibatch, settings: CriticConfig, shares: Sequence[ShareOfOutputs]) -> _Parts:
+    values = [(actions, x.values if isinstance(x, WithValues) else x) for actions, x in chain(*map(_filled, shares))]
+    return _read([CriticLoss(minibatch, settings, actions).metrics(own) for actions, own in values])
+
+
+def _approx_kl(parts: _Parts, mesh: Mesh) -> float:
+    """Collective, and the same to the last bit on every rank."""
+    own = sum(part.get("approx_kl", 0.0) for part in parts)
+    return sum(mesh.world.gather_objects(own if mesh.tp.rank == 0 else 0.0))
 
 
 def _filled(share: ShareOfOutputs) -> list[tuple[Actions, Any]]:

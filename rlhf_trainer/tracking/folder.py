@@ -27,6 +27,8 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts"
+        self.evals = self.path / "evals"
+        self.best = self.path / "best"
         self.final = self.path / "final"
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
@@ -46,7 +48,7 @@ class RunFolder:
         aside = None
         # Our own config.yaml is written after the metrics file, so one that stands alone is the user's.
         logged = self.metrics.stat().st_size if self.metrics.is_file() else self.config.exists()
-        if logged or self.final.exists():
+        if logged or self.final.exists() or self.best.exists():
             with writing(self.metrics):
                 self.metrics.touch()
             candidates = (self.path / "previous" / str(n) for n in count(1))
@@ -54,8 +56,16 @@ class RunFolder:
             with writing(aside):
                 aside.mkdir(parents=True, exist_ok=True)
                 # The metrics go last, so that the next start completes a move that a kill cut short.
-                logs = (self.config, self.rollouts, self.report, self.tensorboard, self._run_id, self.metrics)
-                for path in (self.final, *logs):
+                logs = (
+                    self.config,
+                    self.rollouts,
+                    self.evals,
+                    self.report,
+                    self.tensorboard,
+                    self._run_id,
+                    self.metrics,
+                )
+                for path in (self.final, self.best, *logs):
                     if path.exists():
                         path.rename(aside / path.name)
         self.rewind(-1)
@@ -65,12 +75,13 @@ class RunFolder:
         """Drops what was logged after `step`, and returns the metrics that remain."""
         kept = [row for row in self.read_metrics() if row["step"] <= step]
         write_whole(self.metrics, map(json_line, kept))
-        with writing(self.rollouts):
-            for later in self.rollout_steps():
-                if later > step:
-                    self.rollout_file(later).unlink()
-            for torn in self.rollouts.glob(".*.partial"):
-                torn.unlink()
+        for held_out in (False, True):
+            with writing(folder := self.evals if held_out else self.rollouts):
+                for later in self.rollout_steps(held_out):
+                    if later > step:
+                        self.rollout_file(later, held_out).unlink()
+                for torn in folder.glob(".*.partial"):
+                    torn.unlink()
         return kept
 
     def append_metrics(self, row: Metrics) -> None:
@@ -91,15 +102,16 @@ class RunFolder:
                     }
         return [rows[step] for step in sorted(rows)]
 
-    def rollout_file(self, step: int) -> Path:
-        return self.rollouts / f"step_{step:06d}.jsonl"
+    def rollout_file(self, step: int, held_out: bool = False) -> Path:
+        """With `held_out`, that of the step's evaluation."""
+        return (self.evals if held_out else self.rollouts) / f"step_{step:06d}.jsonl"
 
-    def rollout_steps(self) -> list[int]:
-        matches = (_ROLLOUT_NAME.fullmatch(path.name) for path in self.rollouts.glob("*"))
+    def rollout_steps(self, held_out: bool = False) -> list[int]:
+        matches = (_ROLLOUT_NAME.fullmatch(path.name) for path in (self.evals if held_out else self.rollouts).glob("*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def read_rollout(self, step: int, limit: int | None = None) -> list[RolloutLine]:
-        path = self.rollout_file(step)
+    def read_rollout(self, step: int, limit: int | None = None, held_out: bool = False) -> list[RolloutLine]:
+        path = self.rollout_file(step, held_out)
         try:
             with path.open("rb") as file:
                 lines = [json.loads(line) for line in islice(file, limit)]

@@ -67,18 +67,22 @@ class RolloutWriter:
         """Collective. `lines` is called only when a file is due. Returns None if there is no file to join."""
         if lines is None or not (last or step == 1 or (step > 0 and self.every > 0 and step % self.every == 0)):
             return None
-        target = self.folder.rollout_file(step)
-        part, own = target.with_name(f".{target.name}.{self.ranks.rank}.partial"), []
-        with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with part.open("wb") as file:
-                for number, line in lines():
-                    own.append(_Location(number, part.name, file.tell(), file.write(_encode(line))))
-                    heartbeat.beat()
-            if not own:
-                part.unlink()
-        locations = sorted(chain(*self.ranks.gather_objects(own)))
-        return RolloutParts(target, locations) if locations else None
+        return write_parts(self.folder.rollout_file(step), lines(), self.ranks)
+
+
+def write_parts(target: Path, lines: Iterable[NumberedLine], ranks: Axis) -> RolloutParts | None:
+    """Collective."""
+    part, own = target.with_name(f".{target.name}.{ranks.rank}.partial"), []
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with part.open("wb") as file:
+            for number, line in lines:
+                own.append(_Location(number, part.name, file.tell(), file.write(_encode(line))))
+                heartbeat.beat()
+        if not own:
+            part.unlink()
+    locations = sorted(chain(*ranks.gather_objects(own)))
+    return RolloutParts(target, locations) if locations else None
 
 
 def _encode(line: RolloutLine) -> bytes:

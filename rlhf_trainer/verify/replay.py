@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rlhf_trainer.config import Config
+from rlhf_trainer.config.schema import RolloutConfig
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.rollout.source import PendingRollout, Rollout, RolloutSource, Scores
 from rlhf_trainer.run.start import load_run, started
@@ -44,9 +45,9 @@ class _Replay:
         return given[0], lambda: given[1]
 
     def sample_held_out(
-        self, rows: Prepared[Prompt], batch: range, each: int, temperature: float, step: int
+        self, rows: Prepared[Prompt], batch: range, settings: RolloutConfig, step: int
     ) -> PendingRollout:
-        return self._source.sample_held_out(rows, batch, each, temperature, step)
+        return self._source.sample_held_out(rows, batch, settings, step)
 
 
 def record_steps(config: Config, baseline: Sequence[StepRecord] = ()) -> list[StepRecord]:
@@ -62,6 +63,8 @@ def record_steps(config: Config, baseline: Sequence[StepRecord] = ()) -> list[St
             result = trainer.step(progress)
             with supervisor.stage("verify"):
                 outputs = {role: model.score(result.samples) for role, model in vars(run.models).items() if model}
+                if config.critic.shared:
+                    outputs["critic"] = run.models.actor.statistics(result.samples, 1.0, ["values"])["values"]
             records.append(StepRecord(replay.drawn if replay else None, progress.position, result.metrics, outputs))
         run.models.close()
         return records

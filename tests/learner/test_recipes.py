@@ -48,9 +48,9 @@ def _build(config, rank, size):
             patch.setattr(PipelineBackend, "_owns", lambda *_: True)
             patch.setattr(fsdp, "_device_mesh", unset_fake_temporarily()(fsdp._device_mesh))
             execution = execution_for(config, mesh, 1024)
-            network, _ = learner._open(read_specs(config).actor, execution)
+            network, _ = learner.open_network(read_specs(config).actor, execution)
             with FakeTensorMode(allow_non_fake_inputs=True):
-                backend = learner._fsdp(execution)(
+                backend = learner.fsdp_backend(execution)(
                     network, lambda _, shard: torch.empty(shard.local_shape), execution, training_for(config)
                 )
                 held = sum(4 * tensor.numel() for piece in backend.state() for tensor in piece.tensors.values())

@@ -42,25 +42,31 @@ def with_adapter(model, folder):
 
 
 class _WithScore(torch.nn.Module):
-    """For an architecture that transformers has no classifier for."""
+    """For a shared critic, or an architecture that transformers has no classifier for."""
 
-    def __init__(self, name):
+    def __init__(self, trunk):
         super().__init__()
-        self.model = AutoModel.from_pretrained(name, **OPTIONS).get_decoder()
+        self.model = trunk
         self.score = torch.nn.Linear(self.model.config.hidden_size, 1, bias=False, dtype=torch.float64)
         torch.nn.init.zeros_(self.score.weight)
-        if (path := Path(name, "score.safetensors")).exists():
-            self.score.weight.data.copy_(load_file(path)["score.weight"])
 
     @property
     def base_model(self):
         return self.model
 
 
+def with_value_head(actor):
+    """A critic on the actor's own trunk."""
+    return _WithScore(actor.get_decoder()).eval()
+
+
 def scalar_model(name):
     """A critic or reward model; a new head starts at zero."""
     if type(AutoConfig.from_pretrained(name)) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return _WithScore(name).eval()
+        model = _WithScore(AutoModel.from_pretrained(name, **OPTIONS).get_decoder())
+        if (path := Path(name, "score.safetensors")).exists():
+            model.score.weight.data.copy_(load_file(path)["score.weight"])
+        return model.eval()
     model, found = AutoModelForSequenceClassification.from_pretrained(
         name, num_labels=1, output_loading_info=True, **OPTIONS
     )
@@ -144,20 +150,26 @@ class Optimizer:
             weight_decay=self.settings.weight_decay,
         )
 
-    def rate(self, step):
+    def add_head(self, weight, lr):
+        self.adamw.add_param_group({"params": [weight], "peak": lr})
+
+    def rate(self, step, peak):
         warmup = self.settings.warmup_steps
         if step <= warmup:
-            return self.lr * step / warmup
+            return peak * step / warmup
         if self.settings.schedule == "constant":
-            return self.lr
+            return peak
         x = min(1, (step - 1 - warmup) / (self.decay_steps - warmup))
-        return self.lr * (1 - x if self.settings.schedule == "linear" else (1 + math.cos(math.pi * x)) / 2)
+        return peak * (1 - x if self.settings.schedule == "linear" else (1 + math.cos(math.pi * x)) / 2)
 
-    def descend(self, loss, step):
+    def descend(self, loss, step, head_only=False):
         """One update; returns its metrics."""
+        groups = self.adamw.param_groups
+        trained = [p for group in groups[head_only:] for p in group["params"] if p.requires_grad]
         self.adamw.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm)
-        self.adamw.param_groups[0]["lr"] = self.rate(step)
+        (loss + 0 * sum(p.sum() for p in trained)).backward(inputs=trained)  # an unused head has a gradient of 0
+        norm = torch.nn.utils.clip_grad_norm_(trained, self.max_norm)
+        for group in groups:
+            group["lr"] = self.rate(step, group.get("peak", self.lr))
         self.adamw.step()
-        return {"grad_norm": norm, "lr": self.rate(step)}
+        return {"grad_norm": norm, "lr": self.rate(step, self.lr)}

@@ -1,5 +1,7 @@
 """SFT, reward modelling, DPO and SimPO, written the obvious way."""
 
+from copy import deepcopy
+
 import torch
 from torch.nn.functional import logsigmoid
 
@@ -21,6 +23,8 @@ class PlainOffline:
         self.optimizer = plain.Optimizer(self.actor, config, config.optimizer.lr, self.steps)
 
     def step(self, step):
+        if (every := self.config.reference.sync_every) and (step - 1) % every == 0:
+            self.reference = deepcopy(self.actor)
         span = self.spans[step - 1]
         if self.config.algorithm == "sft":
             loss, metrics = plain.next_token_loss(self.actor, self.texts.samples("completion", *span)), {}

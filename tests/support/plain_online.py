@@ -21,6 +21,10 @@ def kl_estimate(kind, logp, ref_logp, clip):
     return {"k1": d, "k2": d**2 / 2, "k3": (torch.exp((-d).clamp(max=20)) + d - 1).clamp(max=clip)}[kind]
 
 
+def discounted(terms, factor):
+    return torch.stack([sum(factor**k * x for k, x in enumerate(terms[t:])) for t in range(len(terms))])
+
+
 def joined(samples, key):
     return torch.cat([sample[key] for sample in samples])
 
@@ -45,7 +49,10 @@ class PlainOnline:
             self.reference = plain.language_model(config.reference.name or config.model.name)
         if config.advantage.distill_coef:
             self.teacher = plain.language_model(config.teacher.name)
-        if config.advantage.estimator == "gae":
+        if config.critic.shared:
+            self.critic = plain.with_value_head(self.actor)
+            self.actor_optimizer.add_head(self.critic.score.weight, config.critic.lr)
+        elif config.advantage.estimator == "gae":
             self.critic = plain.scalar_model(config.critic.name or config.model.name)
             self.critic_optimizer = plain.Optimizer(self.critic, config, config.critic.lr, config.steps)
         self.versions = []  # under a lag, the actor after 0, 1, 2 … steps
@@ -53,6 +60,8 @@ class PlainOnline:
 
     def step(self, step, lines):
         """Train on a rollout file's lines; returns the recomputed samples and the metrics."""
+        if (every := self.config.reference.sync_every) and (step - 1) % every == 0:
+            self.reference = deepcopy(self.actor)
         everything = [self.scored(line) for line in lines]
         lagging = self.sample_again(step, everything) if self.config.rollout.lag else {}
         samples = [sample for sample in everything if sample["score"] is not None]
@@ -128,7 +137,8 @@ class PlainOnline:
             group = np.array([float(s["token_rewards"].sum()) for s in samples if s["group"] == sample["group"]])
             sample["advantages"] = self.advantages(sample, group)
             if self.critic:
-                sample["returns"] = sample["advantages"] + sample["values"]
+                lam = settings.lam if settings.critic_lam is None else settings.critic_lam
+                sample["returns"] = self.gae(sample, lam) + sample["values"]
         every = joined(samples, "advantages")
         for sample in samples:
             if settings.whiten or settings.estimator == "reinforce_pp":
@@ -137,15 +147,16 @@ class PlainOnline:
                 gap = sample["teacher_logprobs"] - sample["old_logprobs"]
                 sample["advantages"] = sample["advantages"] + settings.distill_coef * gap
 
+    def gae(self, sample, lam):
+        gamma, following = self.config.advantage.gamma, torch.cat([sample["values"][1:], torch.zeros(1)])
+        return discounted(sample["token_rewards"] + gamma * following - sample["values"], gamma * lam)
+
     def advantages(self, sample, group):
         settings, rewards = self.config.advantage, sample["token_rewards"]
-
-        def discounted(terms, factor):
-            return torch.stack([sum(factor**k * x for k, x in enumerate(terms[t:])) for t in range(len(terms))])
-
         if settings.estimator == "gae":
-            following = torch.cat([sample["values"][1:], torch.zeros(1)])
-            return discounted(rewards + settings.gamma * following - sample["values"], settings.gamma * settings.lam)
+            by_length = 1 - 1 / (settings.length_alpha * len(rewards)) if settings.length_alpha else 0
+            self.note("length lam" if by_length > settings.lam else "fixed lam", True)
+            return self.gae(sample, max(settings.lam, by_length))
         if settings.estimator == "reinforce_pp":
             return discounted(rewards, settings.gamma)
         if settings.estimator == "none":
@@ -198,19 +209,33 @@ class PlainOnline:
         }
 
     def update(self, step, samples):
-        updates = defaultdict(list)
+        config, updates = self.config, defaultdict(list)
+        actor_trains = started = step > config.critic.pretrain_steps
         for epoch in range(self.config.update.ppo_epochs):
             indices = sorted({sample["minibatches"][epoch] for sample in samples})
             for index, ptx in zip(indices, self.ptx_runs(step, len(indices)), strict=True):
                 minibatch = [sample for sample in samples if sample["minibatches"][epoch] == index]
-                metrics = {}
-                if self.critic:
-                    metrics |= {f"critic/{key}": x for key, x in self.update_critic(step, minibatch).items()}
-                if step > self.config.critic.pretrain_steps:
-                    metrics |= {f"actor/{key}": x for key, x in self.update_actor(step, minibatch, ptx).items()}
-                for key, value in metrics.items():
-                    updates[key].append(torch.as_tensor(value, dtype=torch.float64).item())
-        return {key: np.mean(values) for key, values in updates.items()}
+                kept = [s for s in minibatch if not (config.loss.mask_truncated and s["finish_reason"] == "length")]
+                self.note("some masked" if kept else "all masked", len(kept) < len(minibatch))
+                losses = {"critic": self.critic_loss(minibatch)} if self.critic else {}
+                if actor_trains and kept:
+                    losses["actor"] = self.actor_loss(kept, ptx)
+                    if self.note("max kl", losses["actor"][1]["approx_kl"] > (config.update.max_kl or math.inf)):
+                        del losses["actor"]
+                        actor_trains = False
+                for role, metrics in self.descend(step, losses, actor_trains).items():
+                    for key, value in (losses[role][1] | metrics).items():
+                        updates[f"{role}/{key}"].append(torch.as_tensor(value, dtype=torch.float64).item())
+        counts = {"actor/updates": len(updates.get("actor/grad_norm", ()))} if started else {}
+        return {key: np.mean(values) for key, values in updates.items()} | counts
+
+    def descend(self, step, losses, actor_trains):
+        if not self.config.critic.shared:
+            return {role: getattr(self, f"{role}_optimizer").descend(loss, step) for role, (loss, _) in losses.items()}
+        total = self.config.critic.coef * losses["critic"][0] + (losses["actor"][0] if "actor" in losses else 0)
+        metrics = self.actor_optimizer.descend(total, step, head_only=not actor_trains)
+        head_rate = self.actor_optimizer.rate(step, self.config.critic.lr)
+        return {role: metrics | ({"lr": head_rate} if role == "critic" else {}) for role in losses}
 
     def ptx_runs(self, step, minibatches):
         if not self.config.loss.ptx_coef:
@@ -219,7 +244,7 @@ class PlainOnline:
         rows = plain.Texts(self.config, self.config.data.ptx).samples("completion", (step - 1) * count, step * count)
         return [[rows[i] for i in run] for run in np.array_split(range(count), minibatches)]
 
-    def update_critic(self, step, samples):
+    def critic_loss(self, samples):
         losses, clipped, clip = [], [], self.config.critic.clip
         for sample, values in zip(samples, plain.token_values(self.critic, samples), strict=True):
             free = (values - sample["returns"]) ** 2
@@ -228,9 +253,9 @@ class PlainOnline:
             clipped.append(self.note("value clip", held > free))
         loss = self.aggregate(losses)
         metrics = {"vf_loss": loss, "vf_clipfrac": torch.cat(clipped).double().mean()}
-        return metrics | self.critic_optimizer.descend(loss, step)
+        return loss, metrics
 
-    def update_actor(self, step, samples, ptx):
+    def actor_loss(self, samples, ptx):
         config = self.config
         logprobs, entropies = plain.token_statistics(self.actor, samples, self.temperature)
         losses, ratios, clipped = zip(*map(self.policy_loss, samples, logprobs), strict=True)
@@ -252,7 +277,7 @@ class PlainOnline:
         if ptx:
             metrics["ptx_loss"] = plain.next_token_loss(self.actor, ptx)
             loss = loss + config.loss.ptx_coef * metrics["ptx_loss"]
-        return metrics | self.actor_optimizer.descend(loss, step)
+        return loss, metrics
 
     def policy_loss(self, sample, logp):
         """For each token: the loss, the ratio, and whether a clip bound holds it."""

@@ -191,6 +191,8 @@ def assert_matches_plain(run, adapter=None):
 
 
 def _close(expected):
+    if isinstance(expected, dict):
+        return {key: _close(item) for key, item in expected.items()}
     if isinstance(expected, list):
         return [_close(item) for item in expected]
     return pytest.approx(expected, rel=TOLERANCE, abs=TOLERANCE) if isinstance(expected, float) else expected
