@@ -19,6 +19,14 @@ def test_discounted_sums_are_those_of_the_recurrence(length, discount):
     torch.testing.assert_close(found, values.new_tensor(expected), rtol=1e-11, atol=1e-11)
 
 
+def test_each_sample_may_have_its_own_discount():
+    values = torch.randn(3, 64 * 65 + 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    lams = advantages.lam_for_lengths(torch.tensor([1, 40, 20_000]), 0.3, alpha=0.05)
+    assert lams.tolist() == pytest.approx([0.3, 0.5, 0.999])
+    expected = [advantages.discounted_sums(row[None], lam) for row, lam in zip(values, lams.tolist(), strict=True)]
+    torch.testing.assert_close(advantages.discounted_sums(values, lams), torch.cat(expected))
+
+
 def test_group_advantages():
     rewards = torch.tensor([2.0, 0.0, -1.0] + [0.7] * 8)[:, None]
     result = advantages.within_groups(advantages.grpo, rewards, torch.tensor([0] * 3 + [1] * 8))

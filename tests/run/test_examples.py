@@ -13,6 +13,7 @@ from rlhf_trainer.config.loader import load_config
 from rlhf_trainer.usercode import load_object
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+HOOKS = ["custom_advantage", "custom_loss", "high_entropy", "separate_rewards", "soft_gate"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,9 @@ def read_lines(path):
 
 
 def assert_learns(run):
-    scores = [line["critic/score/mean"] for line in read_lines(Path(run) / "metrics.jsonl")]
+    scores = [
+        line.get("reward/counting/mean", line["critic/score/mean"]) for line in read_lines(Path(run) / "metrics.jsonl")
+    ]
     assert scores[0] < 0.2 and scores[-1] > 0.5
 
 
@@ -38,7 +41,14 @@ def test_python_api(capsys):
     assert "After 30 steps" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["custom_advantage", "custom_loss"])
+@pytest.mark.parametrize("name", HOOKS)
+def test_custom_functions_run(name):
+    run = rlhf_trainer.train(load_config(EXAMPLES / f"{name}.yaml", ["steps=1", "checkpoint.every=0"]))
+    assert read_lines(run / "metrics.jsonl")[0]["actor/grad_norm"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HOOKS)
 def test_custom_functions_learn_the_toy_task(name):
     assert_learns(rlhf_trainer.train(EXAMPLES / f"{name}.yaml"))
 
@@ -55,6 +65,27 @@ def test_soft_clip_has_ppos_gradient_at_first_and_none_far_away():
         logp, torch.full([2], -1.0), torch.full([2], 3.0), {"weight": 2}
     ).sum().backward()
     assert logp.grad.tolist() == [-6, 0]
+
+
+def test_only_the_tokens_with_the_most_entropy_get_an_advantage():
+    rewards, entropy = torch.tensor([[0, 0, 2.0], [0, 0, 0]]), torch.tensor([[3, 0.1, 0.2], [0.3, 2, 0]])
+    mask = torch.tensor([[True, True, True], [True, True, False]])
+    advantages = example("high_entropy.py:forking_tokens")(rewards, mask, torch.zeros(2), entropy, print, share=0.4)
+    assert advantages.flatten().tolist() == pytest.approx([1, 0, 0, 0, -1, 0], abs=1e-3)
+
+
+def test_rewards_of_any_scale_weigh_the_same():
+    scores = {"large": torch.tensor([100.0, 0, 0, 0]), "small": torch.tensor([0, 1, 1, math.nan])}
+    advantages = example("separate_rewards.py:apart")(
+        scores, torch.tensor([0, 0, 1, 1]), {"large": 1, "small": 2}, print
+    )
+    assert advantages.tolist() == pytest.approx([-1, 1, 0, 0], abs=1e-3)
+
+
+def test_the_soft_gate_has_ppos_gradient_at_first_and_none_far_away():
+    logp, advantages = torch.tensor([-1.0, -1.0, 99.0], requires_grad=True), torch.tensor([3.0, -2.0, 3.0])
+    example("soft_gate.py:soft_gate")(logp, torch.full([3], -1.0), advantages, print, 1.0, 1.5).sum().backward()
+    assert logp.grad.tolist() == pytest.approx([-3, 2, 0])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """PPO converges to the known optimum of the KL-penalised objective, π_ref · exp(score / β) / Z."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rlhf_trainer.config.presets import merge
 from tests.support.toy import train_toy
 
 BETA, EOS, SIZE = 0.5, 0, 13
@@ -39,10 +41,12 @@ def outcomes(first, second):
     return torch.cat([first[EOS, None], (first[1:, None] * second[1:]).flatten()])
 
 
-def test_ppo_reaches_the_enumerated_optimum(tmp_path):
+# On a shared trunk, the values of rare states need more weight to hold their own against the policy's gradient.
+@pytest.mark.parametrize("critic", [{}, {"shared": True, "coef": 4.0}], ids=["separate", "shared"])
+def test_ppo_reaches_the_enumerated_optimum(tmp_path, critic):
     inputs = {"dataset": [{"prompt": PROMPT}], "rewards": [reward]}
     train_toy(tmp_path / "start", SETTINGS | {"steps": 1, "optimizer": {"lr": 0}}, **inputs)
-    train_toy(tmp_path / "end", SETTINGS, **inputs)
+    train_toy(tmp_path / "end", merge(SETTINGS, {"critic": critic}), **inputs)
 
     ref_first, ref_second = next_token_probs(tmp_path / "start" / "final")
     tilted = ref_second * (torch.tensor([[score(a, b) for b in range(SIZE)] for a in range(SIZE)]) / BETA).exp()

@@ -38,7 +38,7 @@ ONLINE = COMMON | {"steps": 2, "rollout.prompts_per_step": 5, "rollout.max_new_t
 OFFLINE = COMMON | {"data.batch_size": 7}
 
 
-def scorer(name, **options):
+def scorer(name, /, **options):
     return {"function": f"tests.support.scorers:{name}", **options}
 
 
