@@ -1,7 +1,6 @@
 """The lines of a rollout file, and of an evaluation's."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +9,7 @@ from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.parallel.mesh import Axis
 from rlhf_trainer.rollout.source import Rollout
 from rlhf_trainer.steps.experience import Experience, TokenRewards
+from rlhf_trainer.steps.token_texts import TokenTexts
 from rlhf_trainer.steps.updates import Epochs
 from rlhf_trainer.tracking.folder import RolloutLine
 from rlhf_trainer.tracking.rollout_files import NumberedLine
@@ -47,7 +47,7 @@ def eval_lines(
 
 
 def _own_lines(rollout: Rollout, tokenizer: Tokenizer, peers: Axis) -> Iterator[NumberedLine]:
-    token_text = cache(partial(_token_text, tokenizer))
+    token_texts = TokenTexts(tokenizer)
     for index, sample in list(rollout.own.items())[peers.rank :: peers.size]:
         _, prompt, response, mask = rollout.samples[index]
         line = {
@@ -56,7 +56,7 @@ def _own_lines(rollout: Rollout, tokenizer: Tokenizer, peers: Axis) -> Iterator[
             "response": sample.text,
             "prompt_ids": prompt,
             "response_ids": response,
-            "tokens": list(map(token_text, sample.response_ids)),
+            "tokens": token_texts(sample.response_ids),
             "finish_reason": sample.finish_reason,
             "versions": sample.versions,
             "score": sample.score,
@@ -70,11 +70,6 @@ def _own_lines(rollout: Rollout, tokenizer: Tokenizer, peers: Axis) -> Iterator[
 def _with_numbers(line: RolloutLine, numbers: Mapping[str, Tensor]) -> RolloutLine:
     mask = line["action_mask"].astype(bool)
     return line | {name: _at_actions(mask, values) for name, values in numbers.items()}
-
-
-def _token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Many tokenizers drop the space before a text's first token, so this reads the second of two."""
-    return tokenizer.decode([token, token])[len(tokenizer.decode([token])) :]
 
 
 def _at_actions(mask: np.ndarray, values: Tensor) -> np.ndarray:

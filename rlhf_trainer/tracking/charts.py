@@ -1,8 +1,8 @@
 """Line charts as SVG. Written directly, because importing a plotting library takes longer than a small run."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 
 from rlhf_trainer.tracking.text import printable, shorten
@@ -21,6 +21,7 @@ class Curve:
     points: Sequence[Point]
     colour: str
     held_out: bool = False  # drawn dashed, with dots
+    errors: Mapping[float, float] = field(default_factory=dict)  # by x; a bar reaches this far to either side
 
 
 def run_colour(index: int) -> str:
@@ -51,6 +52,11 @@ def line_chart(title: str, curves: Sequence[Curve], *, x_label: str = "step", le
     """A whole SVG document, which can also stand inside HTML. Each curve needs a point."""
     thinned = [_thin(curve.points) for curve in curves]
     xs, ys = zip(*(point for points in thinned for point in points), strict=True)
+    bars = [
+        [(a, b - curve.errors[a], b + curve.errors[a]) for a, b in points if a in curve.errors]
+        for curve, points in zip(curves, thinned, strict=True)
+    ]
+    ys += tuple(end for own in bars for _, *ends in own for end in ends)
     x, y = _Axis(xs, _LEFT, _RIGHT, whole=x_label == "step"), _Axis(ys, _BOTTOM, _TOP)
     height = _BOTTOM + 42 + (16 * len(curves) if legend else 0)
     parts = [
@@ -67,6 +73,8 @@ def line_chart(title: str, curves: Sequence[Curve], *, x_label: str = "step", le
     for row, (curve, points) in enumerate(zip(curves, thinned, strict=True)):
         dashes = ' stroke-dasharray="5 4"' if curve.held_out else ""
         pen = f'fill="none" stroke="{curve.colour}" stroke-width="1.6" stroke-linejoin="round"{dashes}'
+        if path := "".join(f"M{x(a)} {y(low)}V{y(high)}" for a, low, high in bars[row]):
+            parts.append(f'<path class="errors" d="{path}" stroke="{curve.colour}" stroke-width="4" opacity=".35"/>')
         path = " ".join(f"{x(a)},{y(b)}" for a, b in points)
         parts.append(f'<polyline points="{path}" {pen}><title>{_text(curve.label)}</title></polyline>')
         dots = points if curve.held_out and len(points) <= 50 else points[-1:]

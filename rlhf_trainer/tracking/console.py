@@ -8,7 +8,9 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from rlhf_trainer.tracking import eval_names
 from rlhf_trainer.tracking.text import number, printable, shorten
+from rlhf_trainer.tracking.typical import typical_rows
 from rlhf_trainer.types import Metrics, Trajectory
 
 _HEADLINE = {
@@ -37,6 +39,22 @@ def literal(text: str, style: str = "", *, keep: str = "") -> Text:
     return Text(printable(text, keep=keep).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
+def evaluation_summary(metrics: Metrics) -> list[str]:
+    """A line for all sets together, and one for each where there are several."""
+    names, scopes = eval_names.headline(metrics), eval_names.scopes(metrics)
+    lines = []
+    for scope in scopes if any(name.startswith("eval/") for name in metrics) else ():
+        figures = [
+            f"{name.removesuffix('/mean')} {eval_names.with_error(metrics, f'{scope}/{name}')}"
+            for name in names
+            if f"{scope}/{name}" in metrics
+        ]
+        if unscored := metrics.get(f"{scope}/unscored"):
+            figures.append(f"unscored {number(unscored)}")
+        lines.append(printable("  ".join([scope.ljust(max(map(len, scopes))), *figures])))
+    return lines
+
+
 class Display:
     def __init__(self, total_steps: int, done_steps: int) -> None:
         self._console = make_console()
@@ -63,12 +81,12 @@ class Display:
 
     def step(self, step: int, metrics: Metrics) -> None:
         headline = [f"{label} {number(metrics[name])}" for name, label in _HEADLINE.items() if name in metrics]
-        evaluation = [f"{name} {number(value)}" for name, value in metrics.items() if name.startswith("eval/")]
+        evaluation = evaluation_summary(metrics)
         prefix = f"step {step:{len(str(self._total_steps))}}/{self._total_steps}"
         self._headline = "  ".join(headline)
         self._progress.update(self._task, completed=step)
         if evaluation or not self._live.is_started:  # evaluations stay on the screen
-            self.note("  ".join([prefix, *headline, *evaluation]))
+            self.note("\n  ".join(["  ".join([prefix, *headline]), *evaluation]))
 
     def open(self) -> None:
         if sys.stdout.isatty() and self._console.is_interactive:
@@ -85,28 +103,22 @@ class Display:
 
     def show_samples(self, before: Sequence[Trajectory], after: Sequence[Trajectory]) -> None:
         """A few responses from each end of the run, side by side where both ends saw the same prompts."""
-        earlier, later = _by_prompt(before), _by_prompt(after)
-        shared = [prompt for prompt in later if prompt in earlier][:_SHOWN_PROMPTS]
-        half = _SHOWN_PROMPTS // 2
-        for prompt in shared or [*list(earlier)[:half], *list(later)[:half]]:
+        rows = typical_rows(before, after, _SHOWN_PROMPTS)
+        scored = any(sample.score is not None for row in rows for sample in row.values())
+        ends = "both before and after training" if before else "after training"
+        rule = f"Typical samples, chosen so that their scores rank in the middle on average, {ends}:"
+        self.note(f"\n{rule}" if scored else "\nThe first samples, since there are no scores to choose by:")
+        for row in rows:
             self.note("")
-            self._sample_line("prompt", _prompt_text((earlier | later)[prompt]), "bold")
-            for label, samples in (("before", earlier), ("after", later)):
-                if sample := samples.get(prompt):
-                    self._sample_line(f"{label:6} {number(sample.score):>8}", sample.text, "")
+            self._sample_line("prompt", _prompt_text(row.get("after") or row["before"]), "bold")
+            for label, sample in row.items():
+                self._sample_line(f"{label:6} {number(sample.score):>8}", sample.text, "")
         self.note("")
 
     def _sample_line(self, label: str, text: str, style: str) -> None:
         self._console.print(
             Text.assemble((f"{label:15} | ", "dim"), literal(shorten(text, 400), style)), soft_wrap=True
         )
-
-
-def _by_prompt(samples: Sequence[Trajectory]) -> dict[tuple[int, ...], Trajectory]:
-    first: dict[tuple[int, ...], Trajectory] = {}
-    for sample in samples:
-        first.setdefault(tuple(sample.prompt_ids), sample)
-    return first
 
 
 def _prompt_text(sample: Trajectory) -> str:

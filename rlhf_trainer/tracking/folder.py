@@ -112,13 +112,10 @@ class RunFolder:
 
     def read_rollout(self, step: int, limit: int | None = None, held_out: bool = False) -> list[RolloutLine]:
         path = self.rollout_file(step, held_out)
-        try:
-            with path.open("rb") as file:
-                lines = [json.loads(line) for line in islice(file, limit)]
+        with reading(path), path.open("rb") as file:
+            lines = [json.loads(line) for line in islice(file, limit)]
             if not lines or not all(isinstance(line, dict) and "prompt" in line for line in lines):
                 raise ValueError("its lines are not samples")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read {path}: {error}. Restore the file or remove it.") from error
         return lines
 
     def run_id(self, *, resumed: bool) -> str:
@@ -141,6 +138,14 @@ def write_whole(path: Path, parts: Iterable[str | bytes]) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Restore the file or remove it.") from error
 
 
 @contextmanager

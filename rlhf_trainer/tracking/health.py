@@ -56,10 +56,13 @@ def _entropy_collapsing(history: _History, config: Config) -> str | None:
 def _responses_cut_off(history: _History, config: Config) -> str | None:
     if not history.holds("response_length/clip_ratio", lambda share: share >= 2 / 3):
         return None
+    effect, remedy = "the reward sees unfinished text", " or reward.missing_eos_penalty"
+    if config.loss.mask_truncated:
+        effect, remedy = "they are left out of the actor's loss", ", or turn off loss.mask_truncated"
     return (
         f"Most responses are cut off: {history.now('response_length/clip_ratio'):.0%} reach the limit of "
-        f"{config.rollout.max_new_tokens} tokens, so the reward sees unfinished text. Raise rollout.max_new_tokens, "
-        "or end responses sooner with rollout.stop or reward.missing_eos_penalty."
+        f"{config.rollout.max_new_tokens} tokens, so {effect}. Raise rollout.max_new_tokens, "
+        f"or end responses sooner with rollout.stop{remedy}."
     )
 
 
@@ -89,9 +92,12 @@ def _critic_explains_nothing(history: _History, config: Config) -> str | None:
     if not (stuck or history.holds("critic/vf_explained_var", lambda share: share < 0.02, 50)):
         return None
     direction = "Lower" if history.now("critic/vf_explained_var") < -1 else "Raise"
+    remedies = "critic.lr, set critic.pretrain_steps"
+    if config.critic.shared:  # critic.lr then moves only the value head
+        remedies = "critic.lr or critic.coef, turn off critic.shared"
     return (
         f"The critic explains nothing: for {20 if stuck else 50} steps its values predicted the returns no "
-        f"better than a constant, so the advantages are noisy. {direction} critic.lr, set critic.pretrain_steps, "
+        f"better than a constant, so the advantages are noisy. {direction} {remedies}, "
         "or do without a critic (algorithm: grpo)."
     )
 

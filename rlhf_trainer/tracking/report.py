@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
@@ -14,11 +15,14 @@ from markupsafe import Markup
 from rlhf_trainer.config import yamltext
 from rlhf_trainer.config.schema import Config
 from rlhf_trainer.errors import UsageError
+from rlhf_trainer.tracking import eval_names
 from rlhf_trainer.tracking.charts import Curve, Point, line_chart, run_colour
+from rlhf_trainer.tracking.eval_files import first_of_each_set
 from rlhf_trainer.tracking.folder import RolloutLine, RunFolder
 from rlhf_trainer.tracking.health import Health
 from rlhf_trainer.tracking.text import duration, number, printable, shorten
-from rlhf_trainer.tracking.trace import PAIR_NUMBERS, token_texts
+from rlhf_trainer.tracking.tokens import token_texts
+from rlhf_trainer.tracking.trace import PAIR_NUMBERS
 
 _MAIN_CURVES = {
     "critic/score/mean": "Score",
@@ -40,6 +44,7 @@ _HELD_OUT = {
     "train/accuracy": "eval/accuracy",
 }
 _SAMPLES = 6
+_HELD_OUT_PROMPTS = 4  # of each set
 _LINES_READ = 64  # a rollout file can run to gigabytes
 
 
@@ -48,6 +53,13 @@ class _Rollout:
     step: int
     lines: list[RolloutLine]
     scale: float  # the advantage that gets the full colour
+
+
+@dataclass(frozen=True)
+class _SetSamples:
+    title: str
+    steps: list[int]
+    rows: list[tuple[RolloutLine | None, ...]]  # for each prompt, its sample at each of the steps
 
 
 class _Run:
@@ -65,6 +77,16 @@ class _Run:
 
     def total(self, metric: str) -> float:
         return sum(value for _, value in self.series.get(metric, ()))
+
+    def curve(self, metric: str, label: str = "") -> Curve:
+        held_out = metric.startswith("eval/")
+        errors = dict(self.series.get(eval_names.error_name(metric), ())) if held_out else {}
+        return Curve(self.name + label, self.series[metric], self.colour, held_out, errors)
+
+    def change(self, metric: str) -> str:
+        """From its first evaluation to its last."""
+        rows = [row for row in self.rows if metric in row]
+        return " → ".join(eval_names.with_error(row, metric) for row in rows[:1] + rows[1:][-1:])
 
     def stages(self) -> list[tuple[str, float]]:
         """Seconds in each stage over the whole run, longest first."""
@@ -87,12 +109,28 @@ class _Run:
             sizes = [abs(advantage) for line in shown for advantage in line.get("advantages") or () if advantage]
             yield _Rollout(step, shown, max(sizes, default=0.0))
 
+    def held_out_samples(self) -> Iterator[_SetSamples]:
+        """Of the first and of the last evaluation. A resumed run may have changed its sets in between."""
+        steps = self.folder.rollout_steps(held_out=True)
+        paths = {step: self.folder.rollout_file(step, held_out=True) for step in steps[:1] + steps[-1:]}
+        found = {step: first_of_each_set(path, _HELD_OUT_PROMPTS) for step, path in paths.items()}
+        for title in dict.fromkeys(title for sets in found.values() for title in sets):
+            own = {step: sets[title] for step, sets in found.items() if title in sets}
+            yield _SetSamples(title, list(own), list(zip_longest(*own.values())))
+
 
 def report_page(folders: Sequence[RunFolder]) -> str:
     runs = _load(folders)
     main = [_chart(runs, title, metric) for metric, title in _MAIN_CURVES.items()]
     main.insert(2, _score_against_kl(runs))
-    others = sorted({name for run in runs for name in run.series} - {"step", *_MAIN_CURVES})
+    names = dict.fromkeys(name for run in runs for name in run.series)
+    figures = eval_names.headline(names) + eval_names.source_means(names)
+    evaluation = {
+        scope: [f"{scope}/{name}" for name in figures if f"{scope}/{name}" in names]
+        for scope in eval_names.scopes(names)
+    }
+    errors = (eval_names.error_name(name) for name in names if name.startswith("eval/"))
+    others = sorted(set(names).difference(["step"], _MAIN_CURVES, errors, *evaluation.values()))
     families: dict[str, list[str]] = {}
     for metric in others:
         families.setdefault(metric.split("/")[0], []).append(_chart(runs, metric, metric))
@@ -101,6 +139,12 @@ def report_page(folders: Sequence[RunFolder]) -> str:
         headline={metric: title for metric, title in _MAIN_CURVES.items() if any(metric in r.series for r in runs)},
         charts=[Markup(chart) for chart in main if chart],
         families={family: Markup("".join(charts)) for family, charts in families.items()},
+        figures=figures,
+        evaluation={
+            scope: Markup("".join(_chart(runs, metric, metric) for metric in metrics))
+            for scope, metrics in evaluation.items()
+            if metrics
+        },
         settings=_settings(runs),
     )
 
@@ -125,12 +169,8 @@ def _load(folders: Sequence[RunFolder]) -> list[_Run]:
 
 def _chart(runs: Sequence[_Run], title: str, metric: str, *, legend: bool = False) -> str:
     held_out = _HELD_OUT.get(metric, "")
-    curves = [Curve(run.name, run.series[metric], run.colour) for run in runs if metric in run.series]
-    curves += [
-        Curve(f"{run.name}, evaluation", run.series[held_out], run.colour, held_out=True)
-        for run in runs
-        if held_out in run.series
-    ]
+    curves = [run.curve(metric) for run in runs if metric in run.series]
+    curves += [run.curve(held_out, ", evaluation") for run in runs if held_out in run.series]
     return line_chart(title, curves, legend=legend) if curves else ""
 
 

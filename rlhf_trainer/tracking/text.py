@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are no whole character
+
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 _HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, bidi and other format marks, lone surrogates, line separators
 _JOINERS = "\u200c\u200d"  # format marks too, but Persian, Indic scripts and emoji need them

@@ -11,6 +11,7 @@ from rich.text import Text
 from rlhf_trainer.tracking.console import literal
 from rlhf_trainer.tracking.folder import RolloutLine
 from rlhf_trainer.tracking.text import shorten
+from rlhf_trainer.tracking.tokens import token_texts
 
 Column = Sequence[float | None]
 
@@ -19,7 +20,8 @@ PAIR_NUMBERS = ("chosen_logratio", "rejected_logratio", "chosen_score", "rejecte
 
 def trace(lines: Sequence[RolloutLine], index: int, step: int) -> RenderableType:
     line = lines[index]
-    heading = Text(f"Step {step}, sample {index} of 0 to {len(lines) - 1}", "bold")
+    origin = "Evaluation of step" if "title" in line else "Step"
+    heading = Text(f"{origin} {step}, sample {index} of 0 to {len(lines) - 1}", "bold")
     if "chosen" in line:
         texts = [_field(key, str(line[key])) for key in ("prompt", "chosen", "rejected")]
         return Group(heading, *texts, *(_field(key, _cell(line[key])) for key in PAIR_NUMBERS if key in line))
@@ -30,18 +32,16 @@ def trace(lines: Sequence[RolloutLine], index: int, step: int) -> RenderableType
     ]
     return Group(
         heading,
+        *([_field("set", str(line["title"]))] if "title" in line else []),
         _field("prompt", str(line["prompt"])),
         _field("response", line["response"]),
         _field("finish reason", line["finish_reason"]),
         _field("score", "unscored" if line.get("score") is None else _cell(line["score"])),
+        *(_field(f"reward {source}", _cell(value)) for source, value in line.get("rewards", {}).items()),
         _field(f"group {line['group']} scores", "  ".join(scores)),
         *(_field(name, str(value)) for name, value in line.get("extras", {}).items()),
         _token_table(line),
     )
-
-
-def token_texts(line: RolloutLine) -> list[str]:
-    return line.get("tokens") or [f"<{token_id}>" for token_id in line["response_ids"]]
 
 
 def _token_table(line: RolloutLine) -> Table:
@@ -52,6 +52,7 @@ def _token_table(line: RolloutLine) -> Table:
         "ref": line.get("ref_logprobs"),
         "teacher": line.get("teacher_logprobs"),
         "kl": _combine(old, line.get("ref_logprobs"), lambda a, b: a - b),
+        "entropy": line.get("entropy"),
         "reward": line.get("token_rewards"),
         "value": line.get("values"),
         "adv": line.get("advantages"),

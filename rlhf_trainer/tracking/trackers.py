@@ -104,9 +104,13 @@ class _MLflow(_Tracker):
         self._tracker.store_init_configuration(run.config)
 
     def log(self, step: int, metrics: Metrics, samples: list[_Row]) -> None:
-        # MLflow refuses a whole step for one name such as eval/pass@1.
-        allowed = {re.sub(r"[^\w/. -]", "_", name.replace("@", "_at_")): value for name, value in metrics.items()}
-        super().log(step, allowed, samples)
+        super().log(step, {self._allowed(name): value for name, value in metrics.items()}, samples)
+
+    @staticmethod
+    def _allowed(name: str) -> str:
+        """MLflow refuses a whole step for one name such as eval/pass@1, or for one that is no plain path."""
+        parts = re.sub(r"[^\w/. -]", "_", name.replace("@", "_at_")).split("/")
+        return "/".join(part if part.strip(".") else "_" for part in parts)
 
     def close(self, *, failed: bool) -> None:
         import mlflow

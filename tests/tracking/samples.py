@@ -5,7 +5,7 @@ import math
 
 from rlhf_trainer.config.schema import Config
 from rlhf_trainer.parallel.mesh import Axis
-from rlhf_trainer.tracking.folder import RunFolder
+from rlhf_trainer.tracking.folder import RunFolder, json_line, write_whole
 from rlhf_trainer.tracking.log import RunLog
 from rlhf_trainer.tracking.rollout_files import RolloutWriter
 
@@ -64,6 +64,30 @@ def sample_line(text="fine", **keys):
 def pair_line(text="fine"):
     numbers = {"chosen_logratio": 0.5, "rejected_logratio": -0.2, "margin": 0.7}
     return {"prompt": f"prompt {text}", "chosen": f"good {text}", "rejected": f"bad {text}"} | numbers
+
+
+def eval_line(title, group, sample, step):
+    text = f"{title} {group}.{sample} at {step}"
+    line = {key: value for key, value in sample_line().items() if key not in ("advantages", "old_logprobs")}
+    texts = {"prompt": f"question {title} {group}", "response": text, "tokens": [text, "", ""]}
+    return {"title": title} | line | texts | {"group": group, "rewards": {"format": 1.0, "answer": -0.25}}
+
+
+def evaluated(step, titles):
+    """An evaluation's metrics. Each set scores 1 more than the one before it."""
+    rates = {"pass@1": 0.2, "pass@1_stderr": 0.04, "pass@4": 0.3, "pass@16": 0.5, "pass@16_stderr": 0.03}
+    same = rates | {"score/stderr": 0.05, "reward/format/mean": 1.0, "response_length/mean": 9.0, "unscored": 0}
+    return {
+        f"{scope}/{name}": value
+        for place, scope in enumerate(["eval", *(f"eval/{title}" for title in titles)])
+        for name, value in (same | {"score/mean": place + 0.1 + step / 10}).items()
+    }
+
+
+def save_evaluation(folder, step, lines):
+    path = RunFolder(folder).rollout_file(step, held_out=True)
+    write_whole(path, map(json_line, lines))
+    return path
 
 
 def log_step(log, config, step, metrics, lines, last=False):

@@ -1,4 +1,5 @@
 import io
+import random
 import re
 import sys
 
@@ -49,7 +50,8 @@ def test_one_plain_line_a_step_off_a_terminal(tmp_path, capsys):
     rows = [{"eval/score/mean": 0.25}, {"critic/score/mean": 0.5, "kl/sequence": 1.2345}, {"train/loss": 2.0}]
     log_steps(tmp_path, range(3), total=10, metrics=rows.__getitem__)
     assert capsys.readouterr().out.splitlines() == [
-        "step  0/10  eval/score/mean 0.25",
+        "step  0/10",
+        "  eval  score 0.25",
         "step  1/10  score 0.5  kl 1.23",
         "step  2/10  loss 2",
     ]
@@ -71,9 +73,10 @@ def test_model_text_stays_text_on_a_terminal(tmp_path, monkeypatch):
     terminal = on_terminal(monkeypatch)
     with RunLog(make_config(tmp_path), total_steps=1, resumed_step=None, debug=True) as log:
         log.note(HOSTILE)
-        log_step(log, make_config(tmp_path), 1, {f"eval/{HOSTILE}": 1.0}, lambda: [sample_line(HOSTILE)])
+        line = sample_line(HOSTILE, title=HOSTILE, rewards={HOSTILE: 1.0})
+        log_step(log, make_config(tmp_path), 1, {}, lambda: [line])
         log.show_samples([sample(1, HOSTILE, 0.0)], [sample(1, HOSTILE, None, [{"role": "user", "content": HOSTILE}])])
-    assert terminal.getvalue().count(SPELT) == 8  # the note, the metric, three in the trace and three in the samples
+    assert terminal.getvalue().count(SPELT) == 9  # the note, five in the trace and three in the samples
     assert not re.search("\x1b\\[2J|[\x9b\x00\x07\u202e\u2066\ud800]", terminal.getvalue())
 
 
@@ -84,18 +87,54 @@ def test_an_ascii_stream_takes_any_text(tmp_path, monkeypatch):
     assert rb"\u4e2d\u6587" in stream.buffer.getvalue()
 
 
+@pytest.fixture
+def closing_table(tmp_path, capsys):
+    def show(before, after):
+        RunLog(make_config(tmp_path), total_steps=1, resumed_step=None, debug=False).show_samples(before, after)
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line]
+
+    return show
+
+
 @pytest.mark.parametrize(
-    ("prompt_id", "expected"),
+    ("before", "rule", "expected"),
     [
-        (1, ["prompt | one", "before 0.1 | old", "after - | new"]),
-        (2, ["prompt | one", "before 0.1 | old", "prompt | two", "after - | new"]),
+        ([sample(1, "old", 0.1, "one")], "both before and after", ["prompt | one", "before 0.1 | old"]),
+        ([sample(2, "old", 0.1, "two")], "both before and after", ["prompt | two", "before 0.1 | old", "prompt | one"]),
+        ([], "on average, after training", ["prompt | one"]),
     ],
 )
-def test_samples_are_paired_by_prompt_where_they_can_be(tmp_path, capsys, prompt_id, expected):
-    before = [sample(1, "old", 0.1, "one"), sample(1, "spare", 0.0, "one")]
-    after = [sample(prompt_id, "new", None, "one" if prompt_id == 1 else "two")]
-    RunLog(make_config(tmp_path), total_steps=1, resumed_step=None, debug=False).show_samples(before, after)
-    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line] == expected
+def test_samples_are_paired_by_prompt_where_they_can_be(closing_table, before, rule, expected):
+    heading, *rows = closing_table(before, [sample(1, "new", 0.5, "one")])
+    assert rule in heading and rows == [*expected, "after 0.5 | new"]
+
+
+def test_samples_without_scores_are_not_called_typical(closing_table):
+    heading, *rows = closing_table([], [sample(1, "new", None)])
+    assert "no scores" in heading and rows == ["prompt | prompt", "after - | new"]
+
+
+def shown_scores(closing_table, pairs, prompt_id=lambda place: place):
+    before, after = (
+        [sample(prompt_id(n), "", score) for n, score in enumerate(end)] for end in zip(*pairs, strict=True)
+    )
+    scores = [float(row.split()[1]) for row in closing_table(before, after) if row.startswith(("before", "after"))]
+    return sorted(zip(scores[::2], scores[1::2], strict=True))
+
+
+@pytest.mark.parametrize("prompt_id", [lambda place: place, lambda _: 0])
+def test_the_shown_prompts_are_near_the_median_at_both_ends(closing_table, prompt_id):
+    draw = random.Random(0).random
+    pairs = [(None, 0.84), (0.06, None), (0, 1), *((draw() ** 4, draw() ** 0.25) for _ in range(400))]
+    shown = shown_scores(closing_table, pairs, prompt_id)
+    assert len(set(shown)) == 4
+    assert all(0.4 < before**0.25 < 0.6 and 0.4 < after**4 < 0.6 for before, after in shown)  # their quantiles
+
+
+def test_the_shown_passes_are_in_proportion(closing_table):
+    """The median is 0 before and 1 after, but only a few prompts went that way."""
+    pairs = [(0, 1)] * 30 + [(1, 1)] * 25 + [(0, 0)] * 45
+    assert shown_scores(closing_table, pairs) == [(0, 0), (0, 0), (0, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("debug", [False, True])

@@ -22,6 +22,13 @@ FAILURES = [
     ("KL is running away", "kl.loss_coef", GROUPS, lambda step: {"kl/sequence": 3.0 * step}),
     ("Entropy is collapsing", "loss.entropy_coef", {}, lambda step: {"actor/entropy": 4 * 0.8**step}),
     ("Most responses are cut off", "rollout.max_new_tokens", {}, lambda _: {"response_length/clip_ratio": 0.9}),
+    (
+        "left out of the actor's loss",
+        "rollout.stop, or turn off loss.mask_truncated",
+        {"loss": {"mask_truncated": True}},
+        lambda _: {"response_length/clip_ratio": 0.9},
+    ),
+    ("explains nothing", "or critic.coef", {"critic": {"shared": True}}, lambda _: {"critic/vf_explained_var": 0.0}),
     ("no variance", "rollout.samples_per_prompt", GROUPS, lambda _: {"reward/flat_groups": 1.0}),
     ("no variance", "reward.sources", {}, flat),
     ("critic explains nothing", "Raise critic.lr", {}, lambda _: {"critic/vf_explained_var": 0.0}),

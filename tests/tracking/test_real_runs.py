@@ -74,12 +74,30 @@ def test_trace_prints_the_runs_own_numbers(run, tmp_path, capsys):
     run(noise, "steps=2")
     with pytest.raises(SystemExit, match="0"):
         main(["trace", str(tmp_path), "--step", "2", "--sample", "5"])
-    header, _, *rows = [row.split() for row in capsys.readouterr().out.splitlines()[6:]]
+    header, _, *rows = [row.split() for row in capsys.readouterr().out.splitlines()[7:]]
     line = read_lines(tmp_path / "rollouts/step_000002.jsonl")[5]
     keys = {"old": "old_logprobs", "ref": "ref_logprobs", "reward": "token_rewards", "value": "values"}
     for column, key in (keys | {"adv": "advantages", "return": "returns"}).items():
         place = header.index(column) - len(header)  # from the right, since a token may have a space in it
         assert [float(row[place]) for row in rows] == pytest.approx(line[key], abs=5.1e-5)
+
+
+def test_a_runs_evaluations_are_shown_by_set(tmp_path, capsys):
+    rows = load_config("debug").data.train[0].path
+    sets = f"data.eval=[{{path: {rows}, title: first}}, {{path: {rows}, title: second set}}]"
+    keys = ["steps=1", "eval.samples_per_prompt=2", "eval.max_prompts=10", f"output_dir={tmp_path}", sets]
+    train(load_config("debug", [*SMALL.split(), *keys]))
+    last = read_lines(tmp_path / "metrics.jsonl")[-1]
+    score = f"{last['eval/second set/score/mean']:.3g} ± {last['eval/second set/score/stderr']:.2g}"
+    assert f"  eval/second set  score {score}  pass@1 " in capsys.readouterr().out
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"→ {score}" in page and page.count("<h4>Step 0</h4>") == 8
+
+    with pytest.raises(SystemExit, match="0"):
+        main(["trace", str(tmp_path), "--set", "second set", "--step", "0", "--sample", "3"])
+    line = read_lines(tmp_path / "evals/step_000000.jsonl")[13]
+    expected = {f"response: {line['response']}", f"reward counting: {line['rewards']['counting']:.4f}"}
+    assert expected <= set(capsys.readouterr().out.splitlines())
 
 
 def test_token_texts_keep_the_spaces_that_a_lone_token_loses(run, tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rlhf_trainer.cli.report import command
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.tracking.charts import Curve, line_chart
-from tests.tracking.samples import HOSTILE, SPELT, healthy, log_steps, pair_line, sample_line
+from tests.tracking.samples import HOSTILE, SPELT, healthy, log_steps, pair_line, sample_line, save_evaluation
 
 
 class Page(HTMLParser):
@@ -123,11 +123,14 @@ def test_bad_requests_change_nothing(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_model_text_stays_text_in_a_browser(tmp_path):
+    held_out = {f"eval/reward/{HOSTILE}/mean": 1.0, "eval/loss": 1.0, "eval/a/loss": 1.0, "eval/<img src=x>/loss": 1.0}
+
     def metrics(step):
-        return healthy(step) | {f'"><script>/{HOSTILE}': 1.0, f"timing_s/{HOSTILE}": 1.0}
+        return healthy(step) | {f'"><script>/{HOSTILE}': 1.0, f"timing_s/{HOSTILE}": 1.0} | held_out
 
     online = log_steps(tmp_path / '"><img src=x>', [1, 2], metrics=metrics, lines=[sample_line(HOSTILE)])
     offline = log_steps(tmp_path / "pairs", [1], lines=[pair_line(HOSTILE)], data={"system_prompt": "<script>"})
+    save_evaluation(online, 2, [sample_line(HOSTILE, title=HOSTILE, rewards={HOSTILE: 1.0})])
     path = tmp_path / "page.html"
     command([online, offline], output=path)
     # The escaping must hold without the page's content policy.
@@ -139,6 +142,7 @@ def test_model_text_stays_text_in_a_browser(tmp_path):
     browser = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/user"]
     dom = subprocess.run([*browser, "--dump-dom", path.as_uri()], capture_output=True, timeout=120, check=True).stdout
     page = Page(dom.decode())
-    assert page.text.count(SPELT) == 8  # prompt and token at two steps, a pair's three texts, and a stage's name
+    # Prompt and token at two steps and held out, a pair's three texts, a stage, a set, and a source twice.
+    assert page.text.count(SPELT) == 13
     assert not {tag for tag, _ in page.elements} & {"script", "img", "link", "iframe"}
     assert not [name for _, attributes in page.elements for name in attributes if name in ("src", "href", "onerror")]

@@ -42,6 +42,12 @@ def test_the_teacher_and_a_reward_functions_extras(traced):
     assert dict(zip(shown[-5].split(), shown[-3].split(), strict=True))["teacher"] == "-3.0000"
 
 
+def test_the_entropy_and_a_character_that_an_earlier_version_split(traced):
+    shown = traced([sample_line(entropy=[2.5, None, 1.5], tokens=["a", "\ufffd", "\ufffd"], response="aé")])
+    last = dict(zip(shown[-5].split(), shown[-1].split(), strict=True))
+    assert (last["token"], last["entropy"]) == ("'é'", "1.5000")
+
+
 def test_a_pair(traced):
     assert traced([pair_line(HOSTILE)])[2:] == [
         f"chosen: good {SPELT}",

@@ -8,7 +8,7 @@ import pytest
 from accelerate import PartialState, tracking
 
 from rlhf_trainer.config.schema import Tracker
-from tests.tracking.samples import HOSTILE, SPELT, healthy, log_steps, read_lines, sample_line
+from tests.tracking.samples import HOSTILE, SPELT, evaluated, healthy, log_steps, read_lines, sample_line
 
 SECRET = "hunter2-for-the-scorer"
 REWARD = {"sources": [{"url": "http://localhost/score", "headers": {"Authorization": SECRET}}]}
@@ -103,11 +103,15 @@ def test_a_bad_wandb_setting_leaves_the_other_tracker_running(tmp_path, wandb, c
     assert b"kl/sequence" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
 
 
-def test_mlflow_gets_metrics_and_config_and_hears_of_a_failure(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    mlflow = pytest.importorskip("mlflow")
+    return pytest.importorskip("mlflow")
+
+
+def test_mlflow_gets_metrics_and_config_and_hears_of_a_failure(tmp_path, mlflow, capsys):
     keys = {"logging": {"trackers": ["mlflow"], "project": "reviews"}, "reward": REWARD}
     log_steps(tmp_path / "good", [1, 2], metrics=lambda step: {"eval/pass@1": step / 4, "reward/a+b/mean": 1}, **keys)
     with pytest.raises(ZeroDivisionError):  # with a value that is too long for MLflow
@@ -120,6 +124,22 @@ def test_mlflow_gets_metrics_and_config_and_hears_of_a_failure(tmp_path, monkeyp
     assert [(point.step, point.value) for point in history] == [(1, 0.25), (2, 0.5)]
     assert "'reward_coef': 0.05" in runs["good"].data.params["kl"]
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+def test_the_trackers_take_the_names_of_sets_and_of_users_metrics(tmp_path, wandb, mlflow, capsys):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    metrics = evaluated(0, ["hard ones", "数学 v1."]) | {"loss/kept (%)": 0.5, "advantage/a//b/..": 0.25}
+    keys = {"logging": {"trackers": ["wandb", "tensorboard", "mlflow"], "project": "names"}}
+    log_steps(tmp_path / "run", [1], metrics=lambda _: metrics, **keys)
+    assert "Warning" not in capsys.readouterr().out
+
+    board = events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert set(board.Tags()["scalars"]) == set(metrics)
+    items = [item for record in wandb_records(tmp_path / "run") for item in record.history.item]
+    assert {item.key or "/".join(item.nested_key) for item in items} >= set(metrics)
+    (run,) = mlflow.search_runs(experiment_names=["names"], output_format="list")
+    assert sorted(run.data.metrics.values()) == sorted(metrics.values())
+    assert run.data.metrics["eval/hard ones/pass_at_16_stderr"] == 0.03
 
 
 def test_the_config_takes_all_of_accelerates_trackers():
