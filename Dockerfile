@@ -7,9 +7,10 @@
 ARG CUDA=13.0.1
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04
 
-# Without the InfiniBand libraries, NCCL falls back to TCP between hosts.
+# Without the InfiniBand libraries, NCCL falls back to TCP between hosts. bubblewrap is the code reward's sandbox.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv libibverbs1 ibverbs-providers librdmacm1 \
+    && apt-get install --yes --no-install-recommends \
+        bubblewrap python3-dev python3-venv libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:/opt/rlhf-trainer/launch:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1

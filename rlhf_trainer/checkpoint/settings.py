@@ -16,7 +16,7 @@ MAY_DIFFER = frozenset(
         "steps", "epochs", "output_dir", "parallel", "logging", "checkpoint", "eval",
         "update.microbatch_tokens", "rollout.kv_cache_tokens", "model.activation_checkpointing",
         "rollout.servers", "rollout.server_timeout_s", "rollout.server_wait_s", "rollout.weights_dir",
-        "reward.on_error", "reward.timeout_s",
+        "reward.on_error", "reward.timeout_s", "reward.workers", "reward.sources.N.concurrency",
         "reward.sources.N.retries", "reward.sources.N.batch_size", "reward.sources.N.in_process",
     }
 )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -113,8 +114,10 @@ def _try_rewards(config: "Config", inputs: "Inputs") -> None:
     if inputs.rewards is None or not (config.reward.sources or config.rollout.environment):
         return
     say(f"\nRewards for the made-up response {_RESPONSE!r}")
-    for name, value in inputs.rewards.try_functions(_made_up_sample(inputs.train[0], inputs.tokenizer)).items():
-        say(f"  {name}: {value}")
+    for name in inputs.rewards.called:
+        prompt = next(row for row in chain(inputs.train, inputs.eval or ()) if inputs.rewards.takes(name, row))
+        value = inputs.rewards.try_source(name, _made_up_sample(prompt, inputs.tokenizer))
+        say(f"  {name}: {value}" + (f" (on {prompt.origin})" if inputs.rewards.settings[name].where else ""))
     for model in (source.model for source in config.reward.sources if source.model):
         say(f"  {model}: not tried, since it needs its weights")
     if config.rollout.environment:

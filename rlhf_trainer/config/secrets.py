@@ -62,7 +62,7 @@ def is_withheld(value: Any) -> bool:
 def source_without_secrets(source: dict[str, Any], name: str) -> dict[str, Any]:
     """A reward source's data with its secrets replaced by references whose names start with `name`."""
     return source | {
-        "url": source["url"] and _url(source["url"], name),
+        **{kind: _url(source[kind], name) for kind in ("url", "judge") if source.get(kind)},
         "headers": _headers(source["headers"], name),
         "kwargs": _free(source["kwargs"], name),
     }

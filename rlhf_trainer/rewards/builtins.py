@@ -1,18 +1,14 @@
-"""The scorers that ship with the package, and the check of their labels."""
+"""The scorers that compare a response with a label or a pattern."""
 
-import hashlib
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
 from math import floor, log10
-from pathlib import Path
 from typing import Any
 
-from rlhf_trainer.config.rewards import RewardConfig, RewardSource
-from rlhf_trainer.data.rows import Notes, Row
+from rlhf_trainer.config.rewards import RewardSource
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.rewards.answers import for_math_verify, gives_number, label_number
 from rlhf_trainer.rewards.decoding import Decoder
@@ -94,6 +90,18 @@ def _label(row: Mapping[str, Any], column: str) -> Any:
     return label
 
 
+def check_label(builtin: str, row: Mapping[str, Any], column: str) -> None:
+    """Raises what scoring a sample of this row would."""
+    label = _label(row, column)
+    if builtin == "gsm8k":
+        _number(str(label))
+    elif builtin == "exact_match":
+        _texts(label)
+    # Parsing takes milliseconds, and a line with a digit is at worst compared as text.
+    elif not re.search(r"^(?=.*\d).*$|\\boxed\{[^}]", _gold(label)):
+        _parsed(for_math_verify(_gold(label)))
+
+
 class Builtin:
     def __init__(self, source: RewardSource, key: str, label_column: str, decoder: Decoder) -> None:
         self._key, self._column, self._decoder = key, label_column, decoder
@@ -127,40 +135,3 @@ class Builtin:
         if self._compare is None:
             return float(sample.actions)
         return self._compare(sample.text, _label(sample.prompt.columns, self._column))
-
-
-@dataclass(frozen=True)
-class LabelCheck:
-    """Reads each row's label while the row is tokenized, so the verdict is cached with the tokens, under this repr."""
-
-    builtins: tuple[str, ...]
-    column: str
-    skip: bool
-    code_digest: str
-
-    @classmethod
-    def of(cls, reward: RewardConfig, column: str) -> "LabelCheck | None":
-        builtins = tuple(str(source.builtin) for source in reward.sources if source.builtin in _COMPARISONS)
-        if not builtins:
-            return None
-        code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("answers.py", "builtins.py"))
-        return cls(builtins, column, reward.on_error == "skip", hashlib.sha256(code).hexdigest())
-
-    def __call__(self, row: Row, notes: Notes) -> None:
-        for builtin in self.builtins:
-            try:
-                label = _label(row.values, self.column)
-                if builtin == "gsm8k":
-                    _number(str(label))
-                elif builtin == "exact_match":
-                    _texts(label)
-                # Parsing takes milliseconds, and a line with a digit is at worst compared as text.
-                elif builtin == "math" and not re.search(r"^(?=.*\d).*$|\\boxed\{[^}]", _gold(label)):
-                    _parsed(for_math_verify(_gold(label)))
-            except CallFailed as failure:
-                if not self.skip:
-                    raise UsageError(
-                        f"{row.origin}: the built-in {builtin} {failure}. Fix the row, set reward.on_error=skip to "
-                        f"leave such rows unscored, or set data.label_column to one of: {', '.join(row.values)}."
-                    ) from None
-                notes.count(f"left unscored, with no label that the built-in {builtin} can read", row.origin)

@@ -1,10 +1,12 @@
-"""A scorer behind a URL. The request holds OpenRLHF's fields, so its reward servers work as they are."""
+"""Posting JSON with retries and without showing secrets, and the scorer behind a `url`."""
 
 import asyncio
 import json
 import logging
 import re
 import ssl
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import parse_qsl
 
 import httpx
@@ -36,12 +38,20 @@ class _Retry(Retry):
         return float(retry_after) if re.fullmatch(r"\d*\.\d+", retry_after) else super().parse_retry_after(retry_after)
 
 
-class HttpScorer(httpx.AsyncBaseTransport):
+class Endpoint(httpx.AsyncBaseTransport):
     def __init__(
-        self, source: RewardSource, key: str, label_column: str, decoder: Decoder, timeout_s: float, secrets: Secrets
+        self,
+        source: RewardSource,
+        key: str,
+        kind: str,
+        timeout_s: float,
+        secrets: Secrets,
+        content: str,
+        has_content: Callable[[Any], bool],
     ) -> None:
+        """`kind` is the source's key that has the address. A reply without `content` is retried."""
         self._timeout_s, self._secrets = timeout_s, secrets
-        self._label_column, self._decoder = label_column, decoder
+        self._content, self._has_content = content, has_content
         self._closed = False
         self._retry = _Retry(
             total=source.retries,
@@ -54,23 +64,25 @@ class HttpScorer(httpx.AsyncBaseTransport):
         )
         self._headers = {n: v.strip() for n, v in secrets.expand(source.headers, f"{key}.headers").items()}
         try:
-            self._url = httpx.URL(secrets.expand(source.url, f"{key}.url").strip())
+            self.url = httpx.URL(secrets.expand(getattr(source, kind), f"{key}.{kind}").strip())
         except httpx.InvalidURL:
-            self._url = httpx.URL()
-        if self._url.scheme not in ("http", "https") or not self._url.host:
-            raise UsageError(f"{key}.url is not a valid address. Write it as http://HOST:PORT/PATH.")
+            self.url = httpx.URL()
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise UsageError(f"{key}.{kind} is not a valid address. Write it as http://HOST:PORT/PATH.")
         for name, value in self._headers.items():
             if not ((name + value).isascii() and (name + value).isprintable()):
                 raise UsageError(f"{key}.headers.{name} must be one line of ASCII text.")
             for part in (value, value.rpartition(" ")[2]):  # the token of "Bearer TOKEN" may be echoed alone
                 secrets.add(part)
-        for value in (self._url.username, self._url.password, *dict(parse_qsl(self._url.query.decode())).values()):
+        for value in (self.url.username, self.url.password, *dict(parse_qsl(self.url.query.decode())).values()):
             secrets.add(value)
         self._tls = httpx.create_ssl_context()
         logging.getLogger("httpx").addFilter(self._hide)  # it logs every URL
 
-    def score(self, samples: list[Trajectory], state: TrainerState) -> list[Outcome]:
-        request = httpx.Request("POST", "", content=self._body(samples))  # without the URL, as retries log it
+    def post(self, fields: dict[str, Any]) -> Any:
+        # Rows may hold dates and NaN, which JSON lacks.
+        body = json.dumps(json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)).encode()
+        request = httpx.Request("POST", "", content=body)  # without the URL, as retries log it
         attempts = self._retry.total + 1
         try:
             response = asyncio.run(RetryTransport(self, self._retry).handle_async_request(request))
@@ -82,7 +94,7 @@ class HttpScorer(httpx.AsyncBaseTransport):
             failure = error
         else:
             if response.is_success:
-                return read_batch(response.json(), samples)
+                return response.json()
             kind = NoAnswer if response.status_code in _UNAVAILABLE else CallFailed
             failure = kind(f"answered with status {response.status_code}: {self._excerpt(response)}")
             attempts = response.extensions["retry"].attempts_made + 1
@@ -93,7 +105,7 @@ class HttpScorer(httpx.AsyncBaseTransport):
         if self._closed:
             raise CallFailed("was closed")
         async with asyncio.timeout(self._timeout_s), httpx.AsyncClient(headers=_JSON, verify=self._tls) as client:
-            response = await client.post(self._url, content=request.content, headers=self._headers, timeout=None)
+            response = await client.post(self.url, content=request.content, headers=self._headers, timeout=None)
         if response.is_success:
             self._check_body(response)
         return response
@@ -102,7 +114,32 @@ class HttpScorer(httpx.AsyncBaseTransport):
         self._closed = True
         logging.getLogger("httpx").removeFilter(self._hide)
 
-    def _body(self, samples: list[Trajectory]) -> bytes:
+    def _check_body(self, response: httpx.Response) -> None:
+        try:
+            reply = response.json()
+        except (ValueError, RecursionError):
+            raise _Garbled(f"answered with something other than JSON: {self._excerpt(response)}") from None
+        if not self._has_content(reply):
+            raise _Garbled(f"answered without {self._content}: {self._excerpt(response)}")
+
+    def _excerpt(self, response: httpx.Response) -> str:
+        return repr(self._secrets.hide(response.text)[:200])
+
+    def _hide(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self._secrets.hide(record.getMessage()), ()
+        return True
+
+
+class HttpScorer:
+    """The request holds OpenRLHF's fields, so its reward servers work as they are."""
+
+    def __init__(
+        self, source: RewardSource, key: str, label_column: str, decoder: Decoder, timeout_s: float, secrets: Secrets
+    ) -> None:
+        self._label_column, self._decoder = label_column, decoder
+        self.endpoint = Endpoint(source, key, "url", timeout_s, secrets, "a list of rewards", _has_list)
+
+    def score(self, samples: list[Trajectory], state: TrainerState) -> list[Outcome]:
         prompts, queries = zip(*map(self._decoder.query, samples), strict=True)
         fields = {
             "prompts": prompts,
@@ -111,20 +148,8 @@ class HttpScorer(httpx.AsyncBaseTransport):
             "labels": [cell(sample.prompt.columns, self._label_column, GROUND_TRUTH) for sample in samples],
             "rows": [dict(sample.prompt.columns) for sample in samples],
         }
-        # Rows may hold dates and NaN, which JSON lacks.
-        return json.dumps(json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)).encode()
+        return read_batch(self.endpoint.post(fields), samples)
 
-    def _check_body(self, response: httpx.Response) -> None:
-        try:
-            reply = response.json()
-        except (ValueError, RecursionError):
-            raise _Garbled(f"answered with something other than JSON: {self._excerpt(response)}") from None
-        if not any(isinstance(part, list) for part in (reply.values() if isinstance(reply, dict) else [reply])):
-            raise _Garbled(f"answered without a list of rewards: {self._excerpt(response)}")
 
-    def _excerpt(self, response: httpx.Response) -> str:
-        return repr(self._secrets.hide(response.text)[:200])
-
-    def _hide(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = self._secrets.hide(record.getMessage()), ()
-        return True
+def _has_list(reply: Any) -> bool:
+    return any(isinstance(part, list) for part in (reply.values() if isinstance(reply, dict) else [reply]))

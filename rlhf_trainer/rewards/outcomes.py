@@ -28,6 +28,11 @@ class Outcome:
     numbers: dict[str, float] = field(default_factory=dict)  # averaged into the metrics
     extras: dict[str, Any] = field(default_factory=dict)  # written to the rollout files
     error: str | None = None
+    tolerated: bool = False  # the error leaves the sample unscored, and stops no run
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) and not self.tolerated
 
     @property
     def total(self) -> float | None:

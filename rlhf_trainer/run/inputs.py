@@ -108,7 +108,8 @@ class Inputs:
             for rows in (self.train, self.eval):
                 if self.rewards and self.episodes and rows:
                     self.episodes.check_columns(rows.columns)
-                    self.rewards.check_columns(rows.columns)
+            if self.rewards:
+                self.rewards.check_rows([rows for rows in (self.train, self.eval) if rows], complete=not evaluated)
             self._check_pass_sources()
         except UsageError:
             self.close()

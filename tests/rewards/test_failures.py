@@ -121,7 +121,7 @@ def test_a_fault_that_no_single_row_shows_still_stops_the_run():
 
 def test_trying_a_broken_function_is_a_usage_error():
     with open_rewards(named(one)) as rewards, pytest.raises(UsageError, match="'one' raised KeyError"):
-        rewards.try_functions(sample("raise"))
+        rewards.try_source("one", sample("raise"))
 
 
 def leaky(completions, api_key):
@@ -204,28 +204,28 @@ def test_time_spent_suspended_is_no_time_out(tmp_path):
 
 def test_a_worker_outlives_a_schedulers_warning():
     with open_rewards(named(own_id)) as rewards:
-        worker = rewards.try_functions(sample("a"))["own_id"]
+        worker = rewards.try_source("own_id", sample("a"))
         os.kill(int(worker), signal.SIGTERM)
-        assert rewards.try_functions(sample("a"))["own_id"] == worker
+        assert rewards.try_source("own_id", sample("a")) == worker
 
 
 def test_a_worker_that_stops_reading_is_replaced():
     with open_rewards(named(own_id), timeout_s=0.5) as rewards:
-        worker = rewards.try_functions(sample("a"))["own_id"]
+        worker = rewards.try_source("own_id", sample("a"))
         os.kill(int(worker), signal.SIGSTOP)
         with pytest.raises(UsageError):
-            rewards.try_functions(sample("a", filler="x" * 300_000))
-        assert rewards.try_functions(sample("a"))["own_id"] != worker
+            rewards.try_source("own_id", sample("a", filler="x" * 300_000))
+        assert rewards.try_source("own_id", sample("a")) != worker
 
 
 def test_a_worker_that_is_killed_between_calls_is_replaced():
     with open_rewards(named(own_id)) as rewards:
-        worker = rewards.try_functions(sample("a"))["own_id"]
+        worker = rewards.try_source("own_id", sample("a"))
         os.kill(int(worker), signal.SIGKILL)
         assert_ended(int(worker))
         with pytest.raises(UsageError, match=r"ended its process \(exit code -9\)"):
-            rewards.try_functions(sample("a"))
-        assert rewards.try_functions(sample("a"))["own_id"] != worker
+            rewards.try_source("own_id", sample("a"))
+        assert rewards.try_source("own_id", sample("a")) != worker
 
 
 @pytest.mark.parametrize("code", [0, 3])

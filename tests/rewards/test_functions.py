@@ -231,7 +231,8 @@ def test_environment_rewards_and_no_source():
 
 def test_sources_get_distinct_names():
     with open_rewards(named(letters), named(letters), {"builtin": "length"}, lambda completions: [7]) as rewards:
-        assert rewards.try_functions(sample("ab")) == {"letters": 2, "letters_2": 2, "length": 3, "lambda": 7}
+        values = {name: rewards.try_source(name, sample("ab")) for name in rewards.called}
+        assert values == {"letters": 2, "letters_2": 2, "length": 3, "lambda": 7}
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_closing_ends_the_retries(server, monkeypatch):
             "httpx_retries.retry.asyncio", AsyncMock(**{"sleep.side_effect": lambda _: rewards.close()})
         )
         with pytest.raises(UsageError, match="was closed"):
-            rewards.try_functions(sample("crash"))
+            rewards.try_source("url", sample("crash"))
     assert len(server.requests) == 1
 
 
