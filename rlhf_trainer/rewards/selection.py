@@ -1,5 +1,6 @@
 """Which rows a source takes, by its `where`."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -57,12 +58,17 @@ def _listed(wanted: Any) -> list[Any]:
 
 
 def _is(value: Any, wanted: Any) -> bool:
-    """A table has only text: blank for null, "3" for 3, and "TRUE" for true."""
+    """A table has only text: blank for null, "3.0" for 3, and "TRUE" for true."""
     if value is None or wanted is None:
         return value in (None, "") and wanted in (None, "")
-    if isinstance(value, str) == isinstance(wanted, str):
-        return bool(value == wanted)
-    return str(value).strip().lower() == str(wanted).lower()
+    if isinstance(value, str) != isinstance(wanted, str):
+        with suppress(ValueError, TypeError, OverflowError):
+            return float(value) == float(wanted)
+    return bool(value == wanted) or _plain(value) == _plain(wanted)
+
+
+def _plain(value: Any) -> str:
+    return unicodedata.normalize("NFKC", str(value)).strip().casefold()
 
 
 def _coarse_to_fine(rows: Prepared[Prompt]) -> Iterator[Mapping[str, Any]]:

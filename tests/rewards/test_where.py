@@ -53,7 +53,9 @@ def mixture(tmp_path, tiny_model):
         ({"task": "a"}, True),
         ({"Task": ["b", "a"], "info.level": 3}, True),
         ({"task": "a", "info.level": 4}, False),
-        ({"task": "A"}, False),
+        ({"task": " A"}, True),
+        ({"task": "a."}, False),
+        ({"year": "2024"}, False),
         ({"year": 2024, "hard": True}, True),
         ({"info.level": "3"}, True),
         ({"absent": None, "blank": None}, True),
@@ -62,7 +64,7 @@ def mixture(tmp_path, tiny_model):
     ],
 )
 def test_which_rows_are_taken(where, taken):
-    assert takes(where, {"task": "a", "info": {"level": 3}, "year": "2024", "hard": "TRUE", "blank": ""}) is taken
+    assert takes(where, {"task": "a", "info": {"level": 3}, "year": "2024.0", "hard": "TRUE", "blank": ""}) is taken
 
 
 def test_a_source_is_not_called_on_other_rows():
