@@ -1,7 +1,6 @@
 """The metrics of an evaluation."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
@@ -40,11 +39,9 @@ def describe_attempts(groups: Sequence[Sequence[Attempt]], pass_sources: Sequenc
         for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
             rates = [[pass_at_k(len(own), sum(own), k)] for own in verdicts if own]
             metrics |= _mean_and_error(f"pass@{k}", f"pass@{k}_stderr", rates)
-
-    by_source = defaultdict(list)
-    for source, value in chain(*(score.sources.items() for score in chain(*scores))):
-        by_source[source].append(value)
-    metrics |= {f"reward/{source}/mean": fmean(values) for source, values in sorted(by_source.items())}
+    for source in sorted({name for score in chain(*scores) for name in score.sources}):
+        values = [[score.sources[source] for score in own if source in score.sources] for own in scores]
+        metrics |= _mean_and_error(f"reward/{source}/mean", f"reward/{source}/stderr", values)
     if kls := [attempt.kl for attempt in attempts if attempt.kl is not None]:
         metrics["kl/sequence"] = fmean(kls)
     return metrics | {

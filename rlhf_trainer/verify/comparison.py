@@ -110,7 +110,8 @@ def _in_sampling(
     if theirs.response_ids == ours.response_ids:
         # Models are sharded, so their scores depend on the layout. Other sources may be random.
         sources = config.reward.sources
-        repeatable = all(source.model or source.builtin for source in sources) and not config.rollout.environment
+        repeatable = all(source.model or source.builtin not in (None, "code") for source in sources)
+        repeatable &= not config.rollout.environment
         if repeatable and theirs.raw_score is not None and ours.raw_score is not None:
             yield "scores", "reward", abs(ours.raw_score - theirs.raw_score) / max(abs(theirs.raw_score), 1.0)
     elif all(sample.action_mask[shared : shared + 1] == [True] for sample in (theirs, ours)):  # not an observation
