@@ -145,7 +145,7 @@ class RolloutConfig(Section):
     max_new_tokens: Count = 256
     """Covers the whole episode, observations included."""
     max_turn_tokens: Count | None = None
-    """Limit for one turn of an episode."""
+    """Limit for one turn of an episode. A turn that it cuts off ends the episode, with the finish reason length."""
     temperature: Weight = 1.0
     """0 is greedy."""
     top_k: Count | None = None
@@ -157,11 +157,13 @@ class RolloutConfig(Section):
     resample: ResampleConfig | None = None
     """Drop groups whose scores are all equal, and draw further prompts."""
     tools: list[str] = []
-    """Python functions as file.py:name, offered through the chat template."""
+    """Functions as file.py:name, or the environment's methods as file.py:Class.method, for the policy to call."""
+    tools_column: Annotated[str, Field(min_length=1)] | None = None
+    """The column in which a row names those of the tools that it is offered. Without it, every row gets all."""
     tool_parser: str = "auto"
     """Reads a turn's tool calls: auto goes by the chat template, or name a function as file.py:name."""
     environment: str | None = None
-    """A class as file.py:name, with reset(**row) and step(message) -> (messages, reward, done)."""
+    """A class as file.py:name, with reset(**row), step(message) -> (messages, reward, done) and perhaps close()."""
     max_turns: Count = 8
     """Policy turns in an episode."""
     kv_cache_tokens: Literal["auto"] | Count = "auto"

@@ -120,7 +120,7 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
         yield "data.ptx", "loss.ptx_coef is 0", "loss.ptx_coef"
         yield "data.max_tokens", f"{c.algorithm} uses it only for data.ptx", "algorithm loss.ptx_coef"
     if not c.rollout.tools:
-        yield "rollout.tool_parser", "there are no tools", "rollout.tools"
+        yield "rollout.tool_parser rollout.tools_column", "there are no tools", "rollout.tools"
     if not c.rollout.tools and c.rollout.environment is None:
         keys = "rollout.max_turns rollout.max_turn_tokens"
         yield keys, "there are no tools and no environment", "rollout.tools rollout.environment"

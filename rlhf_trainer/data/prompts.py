@@ -5,8 +5,9 @@ from typing import Any
 
 from rlhf_trainer.config.schema import DataConfig
 from rlhf_trainer.data.chat import encode_pieces, keep_end, opening_ids, shared_length, start_ids, with_opening
-from rlhf_trainer.data.columns import TOOLS_OF_PLAIN_TEXT, PromptColumns, as_chat, chat_of, find, reading, tools_of
-from rlhf_trainer.data.messages import ColumnError, Content, ToolSchemas, as_content, as_text, function_of
+from rlhf_trainer.data.columns import TOOLS_OF_PLAIN_TEXT, PromptColumns, as_chat, chat_of, find, reading
+from rlhf_trainer.data.messages import Content, ToolSchemas, as_content, as_text
+from rlhf_trainer.data.offered_tools import OfferedTools
 from rlhf_trainer.data.prepared import NOT_SETTINGS, Encoded, Prepared, RowCheck, prepare
 from rlhf_trainer.data.rows import Notes, Row
 from rlhf_trainer.data.sources import Sources, open_sources
@@ -21,15 +22,16 @@ def load_prompts(
     data: DataConfig,
     tokenizer: Tokenizer,
     *,
-    tools: ToolSchemas | None = None,
+    tools: OfferedTools | ToolSchemas | None = None,
     check: RowCheck | None = None,
 ) -> Prepared[Prompt]:
+    tools = tools if isinstance(tools, OfferedTools) else OfferedTools(tools or [])
     return prepare(open_sources(sources, data), tokenizer, _PromptEncoder(data, tokenizer, tools), check)
 
 
 class _PromptEncoder:
-    def __init__(self, data: DataConfig, tokenizer: Tokenizer, tools: ToolSchemas | None) -> None:
-        self._data, self._tokenizer, self._tools = data, tokenizer, tools or []
+    def __init__(self, data: DataConfig, tokenizer: Tokenizer, tools: OfferedTools) -> None:
+        self._data, self._tokenizer, self._tools = data, tokenizer, tools
         self._template = ChatTemplate(tokenizer, data.chat_template_kwargs)
         self._columns = PromptColumns(data, has_chat_template=bool(tokenizer.chat_template))
         self._opening, self._bos = opening_ids(tokenizer), tokenizer.bos_token_id
@@ -45,9 +47,9 @@ class _PromptEncoder:
                     if isinstance(content, list):
                         raise UsageError("the prompt has no message to answer. Fix or remove the row.")
                     notes.count("kept with an empty prompt", row.origin)
-                content = as_chat(content, self._data, has_tools=bool(self._tools)) or content
+                content = as_chat(content, self._data, has_tools=bool(self._tools.allowed(row.values))) or content
                 content = content if isinstance(content, str) else self._template.settled(content)
-                tools = self._offered(row, notes)
+                tools = self._tools.shown(row, notes)
                 contents.append(content)
                 offers.append(tools)
                 texts.append(self._text(row, content, tools, notes))
@@ -75,22 +77,6 @@ class _PromptEncoder:
                 return chat
         raise self._columns.missing(values)
 
-    def _offered(self, row: Row, notes: Notes) -> ToolSchemas:
-        """Those of rollout.tools, and then the row's others."""
-        try:
-            own = tools_of(row.values)
-        except ColumnError:
-            own = None
-        # The column may be meant for a reward function or the environment.
-        if own is None or not all("name" in function_of(tool) for tool in own):
-            notes.count("whose `tools` are no JSON schemas, so the model does not see them", row.origin)
-            return self._tools
-        if own and self._tools:
-            names = [function_of(tool)["name"] for tool in self._tools]
-            if own := [tool for tool in own if function_of(tool)["name"] not in names]:
-                notes.count("whose `tools` offer one that rollout.tools lacks, so that calls of it fail", row.origin)
-        return self._tools + own
-
     def _text(self, row: Row, content: Content, tools: ToolSchemas, notes: Notes) -> str:
         if isinstance(content, str):
             if self._data.chat_template_kwargs:
@@ -98,8 +84,8 @@ class _PromptEncoder:
             if tools:
                 notes.count(TOOLS_OF_PLAIN_TEXT, row.origin)
             return content
-        text = self._template.render(content, tools, **_ending(content))
-        for loss in dict.fromkeys(self._template.losses(text, content, tools, **_ending(content))):
+        text = self._template.render(content, tools, **ending(content))
+        for loss in dict.fromkeys(self._template.losses(text, content, tools, **ending(content))):
             notes.count(loss, row.origin)
         return text
 
@@ -129,12 +115,13 @@ class _PromptEncoder:
     def _answer_cue(self, messages: list[Message], tools: ToolSchemas, ids: list[int]) -> list[int]:
         """The tokens after the last message's text. Without them the model would go on with the user's turn."""
         probe = self._template.render(
-            [*messages[:-1], {**messages[-1], "content": "\ue000"}], tools, **_ending(messages)
+            [*messages[:-1], {**messages[-1], "content": "\ue000"}], tools, **ending(messages)
         )
         other = encode_pieces(self._tokenizer, [probe])[0]
         return ids[len(ids) - shared_length(ids[::-1], other[::-1]) :]
 
 
-def _ending(messages: list[Message]) -> dict[str, bool]:
+def ending(messages: list[Message]) -> dict[str, bool]:
+    """How a prompt's chat is rendered for the policy to go on."""
     begun = messages[-1]["role"] == "assistant"  # as in TRL, the policy continues such a turn
     return {"cue": not begun, "begun": begun}

@@ -1,26 +1,23 @@
-"""Running a user's environments beside generation, and checking what they answer."""
+"""Loading a user's environment, calling it, and checking what it answers."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import json
 import math
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from pathlib import Path
 from typing import Any
 
+from rlhf_trainer.data.messages import Content
 from rlhf_trainer.data.rows import listing
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.rollout.call_formats import Turn
-from rlhf_trainer.supervision.countdown import Countdown
 from rlhf_trainer.types import Message
-from rlhf_trainer.usercode import accepted_arguments, load_object
+from rlhf_trainer.usercode import load_object
 
-_IDLE_WAIT_S = 0.2
 _STEP_FORM = "(messages, reward, done)"
 
 
@@ -32,9 +29,11 @@ class Reply:
     reward: float | None = None
     done: bool = False
     error: str | None = None
+    opening: Content | None = None  # what reset returned
+    from_tools: bool = False  # so the environment has not seen the turn
 
 
-def load_environment(reference: str) -> Callable[[], Any]:
+def load_environment(reference: str) -> type:
     found = load_object(reference, "rollout.environment")
     if not inspect.isclass(found) or not all(callable(getattr(found, name, None)) for name in ("reset", "step")):
         raise UsageError(
@@ -80,86 +79,28 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-_Inbox = SimpleQueue[tuple[Message | Turn, Countdown] | None]
-
-
-class EnvironmentPool:
-    """An environment for each episode, each on a thread of its own.
-
-    A fixed pool would let slow episodes queue up the others, and would move an environment between threads, which
-    sqlite connections and the like forbid. The threads are daemons, so that one that hangs cannot keep the run alive.
-    """
-
-    def __init__(self, build: Callable[[], Any], timeout_s: float) -> None:
-        self._build, self._timeout_s = build, timeout_s
-        self._inboxes: dict[int, _Inbox] = {}
-        self._replies: SimpleQueue[tuple[int, Reply]] = SimpleQueue()
-        self._deadlines: dict[int, Countdown] = {}
-
-    def open(self, episode: int, row: Mapping[str, Any]) -> None:
-        """Build and reset the environment while the first turn is generated."""
-        inbox = self._inboxes[episode] = SimpleQueue()
-        threading.Thread(target=self._serve, args=(episode, row, inbox), name=f"episode-{episode}", daemon=True).start()
-
-    def step(self, episode: int, message: Message | Turn) -> None:
-        self._deadlines[episode] = limit = Countdown(self._timeout_s)
-        self._inboxes[episode].put((copy.copy(message), limit))
-
-    def poll(self, *, wait: bool) -> dict[int, Reply]:
-        """The turns that were answered or ran out of time. With `wait`, sleeps a moment if there is none."""
-        replies: dict[int, Reply] = {}
-        try:
-            while True:
-                episode, reply = self._replies.get(block=wait and not replies, timeout=_IDLE_WAIT_S)
-                if self._deadlines.pop(episode, None) is not None:  # else it came after its deadline
-                    replies[episode] = reply
-        except Empty:
-            late = [episode for episode, limit in self._deadlines.items() if limit.expired()]
-        for episode in late:
-            del self._deadlines[episode]
-            replies[episode] = self._too_slow()
-        return replies
-
-    def release(self, episode: int) -> None:
-        self._inboxes.pop(episode).put(None)
-
-    def close(self) -> None:
-        for episode in list(self._inboxes):
-            self.release(episode)
-
-    def _too_slow(self) -> Reply:
-        return Reply(error=f"a turn took longer than reward.timeout_s ({self._timeout_s:g} s)")
-
-    def _serve(self, episode: int, row: Mapping[str, Any], inbox: _Inbox) -> None:
-        environment, failure = None, None
-        try:
-            environment = self._build()
-            # A copy, because the samples of a group and later epochs share the row.
-            columns = copy.deepcopy(accepted_arguments(environment.reset, row))
-            if awaited(environment.reset(**columns), self._timeout_s) is not None:
-                raise _BadAnswer("reset returned a value, which the policy would never see: put it in the prompt")
-        except BaseException as error:  # sys.exit() in user code included: a silent thread would look like a timeout
-            failure = Reply(error=_describe("reset", error))
-        while (turn := inbox.get()) is not None:
-            self._replies.put((episode, failure or self._answer(environment, *turn)))
-
-    def _answer(self, environment: Any, message: Message | Turn, limit: Countdown) -> Reply:
-        try:
-            reply = _checked(awaited(environment.step(message), self._timeout_s))
-        except BaseException as error:
-            reply = Reply(error=_describe("step", error))
-        # Late is late even if a long prefill kept the main thread from noticing.
-        return self._too_slow() if limit.expired() else reply
-
-
 class _BadAnswer(Exception):
     pass
 
 
-def _checked(answer: Any) -> Reply:
+def checked_opening(answer: Any) -> Reply | None:
+    if answer is None:
+        return None
+    opening = _copied(answer) if isinstance(answer, str) else _messages(answer, "reset")
+    return Reply(opening=opening) if opening else None
+
+
+def checked_step(answer: Any) -> Reply:
     if not isinstance(answer, tuple | list) or len(answer) != 3:
         raise _BadAnswer(f"step returned {answer!r:.80} instead of {_STEP_FORM}")
     messages, reward, done = answer
+    messages = _messages(messages, "step")
+    if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(float(reward))):
+        raise _BadAnswer(f"step returned the reward {reward!r:.80}; it must be a finite number or None")
+    return Reply(messages, None if reward is None else float(reward), bool(done))
+
+
+def _messages(messages: Any, method: str) -> list[Message]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     elif isinstance(messages, dict):
@@ -167,22 +108,24 @@ def _checked(answer: Any) -> Reply:
     elif messages is None:
         messages = []
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
-        raise _BadAnswer(f"step returned the messages {messages!r:.80}; each needs a role and a content, both text")
-    if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(float(reward))):
-        raise _BadAnswer(f"step returned the reward {reward!r:.80}; it must be a finite number or None")
-    # Through JSON: the copy goes to other ranks, and the environment may go on changing its own.
-    text = json.dumps(messages, default=str, ensure_ascii=False)
+        raise _BadAnswer(f"{method} returned the messages {messages!r:.80}; each needs a role and a content, both text")
+    return _copied(messages)
+
+
+def _copied(value: Any) -> Any:
+    """Through JSON: the copy goes to other ranks, and the environment may go on changing its own."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # no tokenizer takes a lone surrogate
-    return Reply(json.loads(text), None if reward is None else float(reward), bool(done))
+    return json.loads(text)
 
 
 def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
 
 
-def _describe(method: str, error: BaseException) -> str:
+def describe(method: str, error: BaseException) -> str:
     if isinstance(error, _BadAnswer):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"
+    where = "" if Path(frame.filename).parent == Path(__file__).parent else f" ({frame.filename}, line {frame.lineno})"
     return f"{method} raised {type(error).__name__}: {error}{where}"

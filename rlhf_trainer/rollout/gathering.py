@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from rlhf_trainer.parallel.exchange import Placement
+from rlhf_trainer.rollout.openings import sharing_prompts
 from rlhf_trainer.rollout.source import Rollout, SampleInfo, Score, Scores
 from rlhf_trainer.samples import Ragged, SampleBatch
 from rlhf_trainer.types import Metrics, Trajectory
@@ -24,6 +25,7 @@ class Share:
 
     @classmethod
     def of(cls, samples: list[Trajectory], rows: list[int]) -> "Share":
+        samples = sharing_prompts(samples)
         return cls([replace(sample, routes=None) for sample in samples], rows, [sample.routes for sample in samples])
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -54,11 +54,11 @@ class PendingFiles:
             )
             if mesh.tp.rank == 0:
                 samples = [
-                    {"index": index, "row": rollout.info[index].row} | {name: getattr(sample, name) for name in _FIELDS}
+                    {"index": index, "row": rollout.info[index].row} | _record(sample)
                     for index, sample in rollout.own.items()
                 ]
                 stem = _stem(step.cursor.step, mesh.batch.rank)
-                self._files[f"{stem}.json"] = json.dumps(samples).encode()
+                self._files[f"{stem}.json"] = json.dumps(samples, default=str).encode()
                 # safetensors copies an array's memory, whatever its strides.
                 routes = {str(index): np.ascontiguousarray(found) for index, found in rollout.routes.items()}
                 self._files[f"{stem}.safetensors"] = save(routes)
@@ -81,14 +81,27 @@ def read_pending(folder: Path, saved: SavedStep, rows: Prepared[Prompt], mesh: M
     records.sort(key=lambda record: record["index"])
     indices, own_rows = ([record.pop(key) for record in records] for key in ("index", "row"))
     prompts = {row: rows[row] for row in set(own_rows)}
-    samples = [
-        Trajectory(prompt=prompts[row], prompt_ids=prompts[row].ids, **record)
-        for row, record in zip(own_rows, records, strict=True)
-    ]
+    samples = [_restored(record, prompts[row]) for row, record in zip(own_rows, records, strict=True)]
     placement = Placement(mesh.batch, mesh.device, mesh.batch.gather_objects(indices))
     rollout = gather_rollout(Share(samples, own_rows, [routes.get(str(i)) for i in indices]), placement, saved.version)
     scores = gather_scores(samples, placement, saved.metrics) if saved.scored else None
     return PendingStep(Progress(saved.step, saved.position, 0.0), Drawn(rollout, scores, saved.metrics))
+
+
+def _record(sample: Trajectory) -> dict[str, Any]:
+    record = {name: getattr(sample, name) for name in _FIELDS}
+    if opening := sample.action_mask.index(True):  # then the row alone does not give its prompt
+        record["opened"] = [len(sample.prompt_ids), opening, sample.prompt.content]
+    return record
+
+
+def _restored(record: dict[str, Any], prompt: Prompt) -> Trajectory:
+    ids = prompt.ids
+    if opened := record.pop("opened", None):
+        length, opening, content = opened
+        ids = ids[:length]
+        prompt = replace(prompt, ids=ids + record["response_ids"][:opening], content=content)
+    return Trajectory(prompt=prompt, prompt_ids=ids, **record)
 
 
 def _stem(step: int, part: int) -> str:

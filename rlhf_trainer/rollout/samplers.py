@@ -170,4 +170,7 @@ class ServerSampler:
         return finish
 
     def close(self) -> None:
-        self.fleet.close()
+        try:
+            self.episodes.close()  # the process may end before the threads that play them notice
+        finally:
+            self.fleet.close()

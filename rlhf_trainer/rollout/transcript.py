@@ -3,17 +3,20 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from rlhf_trainer.data.chat import encode_pieces, shared_length
 from rlhf_trainer.data.joints import Joints
-from rlhf_trainer.data.messages import Content
+from rlhf_trainer.data.messages import Content, ToolSchemas
+from rlhf_trainer.data.prompts import ending
 from rlhf_trainer.data.template import QUESTION, ChatTemplate
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.errors import UsageError
+from rlhf_trainer.rollout.openings import opened_chat
 from rlhf_trainer.rollout.stand_in_calls import with_calls
-from rlhf_trainer.types import Message
+from rlhf_trainer.types import Message, Prompt
 
 # Stand-ins that pass through any template unchanged, and that no real text holds.
 _TURN = "TURN7c1e94b05d3a"
@@ -71,7 +74,39 @@ class Transcript:
         """Without a chat there are no roles: the environment writes the exact text."""
         return self._joints.encode("".join(message["content"] for message in observation))
 
-    def chat_observation(self, chat: Sequence[Message], last_id: int, observation: Sequence[Message]) -> list[int]:
+    def opened(self, prompt: Prompt, opening: Content, tools: ToolSchemas) -> Prompt:
+        """The prompt with an opening observation, as if the row had held it."""
+        if isinstance(prompt.content, str):
+            text = opening if isinstance(opening, str) else "".join(message["content"] for message in opening)
+            return replace(prompt, ids=prompt.ids + self._joints.encode(text), content=prompt.content + text)
+        chat, render = prompt.content, partial(self._template.render, tools=tools)
+
+        def rendered(opening: Content) -> str:
+            opened = opened_chat(chat, opening)
+            return render(opened, **ending(opened))
+
+        messages = [{"content": opening}] if isinstance(opening, str) else opening
+        quoted, hidden = self._quoting(messages)
+        marked = [{**message, "content": _RESULT} for message in messages]
+        text, probe = (rendered(each[0]["content"] if isinstance(opening, str) else each) for each in (hidden, marked))
+        if probe.count(_RESULT) != len(messages) or text.count(_QUOTED) != len(quoted):
+            raise UsageError(
+                "The chat template drops or repeats a message that reset returned. Return a string or other roles, "
+                "or set model.chat_template to a template that writes each message once."
+            )
+        # Only the end is exchanged, since data.overlong may have cut the prompt.
+        before, after = self._joints.encode(render(chat, **ending(chat))), self._encode(text, quoted)
+        if not (shared := shared_length(before, after)):
+            raise UsageError(
+                "The chat template starts the chat with another token once it is there, and a group's samples must "
+                "start alike. Put a system message in the prompt, as data.system_prompt does."
+            )
+        kept = max(len(prompt.ids) - len(before) + shared, 1)
+        return replace(prompt, ids=prompt.ids[:kept] + after[shared:], content=opened_chat(chat, opening))
+
+    def chat_observation(
+        self, chat: Sequence[Message], last_id: int, observation: Sequence[Message], tools: ToolSchemas
+    ) -> list[int]:
         """The tokens between the policy's turn, which is `chat[-1]` and ended on `last_id`, and its next one.
 
         Comparing the chat rendered before and after would fail on templates that rewrite earlier turns, so the turn
@@ -79,10 +114,9 @@ class Transcript:
         """
         for message in observation:
             self.check_role(message["role"])
-        # Special tokens spelt out in an observation stay text, or a tool's output could close its own turn.
-        quoted = [token for message in observation for token in self._special.findall(message["content"])]
-        observation = [{**m, "content": self._special.sub(_QUOTED, m["content"])} for m in observation]
-        _, found, after = self._render([*chat[:-1], {**chat[-1], "content": _TURN}, *observation]).partition(_TURN)
+        quoted, observation = self._quoting(observation)
+        text = self._render([*chat[:-1], {**chat[-1], "content": _TURN}, *observation], tools)
+        _, found, after = text.partition(_TURN)
         if not found or after.count(_QUOTED) != len(quoted):
             raise UsageError(
                 "The chat template drops or repeats the content of turns, so an observation cannot be placed. "
@@ -90,11 +124,7 @@ class Transcript:
             )
         if observation and observation[0]["role"] == "tool" and self._results_need_calls:
             after = "".join(self._at_stop(after)[1:])  # what comes before it is the rest of the stand-in calls
-        first, *rest = after.split(_QUOTED)
-        ids = self._joints.encode(first)
-        for token, piece in zip(quoted, rest, strict=True):
-            ids += self._joints.encode(token, split_special_tokens=True)
-            ids += self._joints.encode(piece)
+        ids = self._encode(after, quoted)
         # The policy's own stop token stands for the template's end of turn. What follows that, often a newline, stays.
         end = next((at for at, token_id in enumerate(ids) if token_id in self._stop_ids), None)
         if (
@@ -103,6 +133,19 @@ class Transcript:
             and not self._joints.decode(ids[:end], skip_special=True).strip()
         ):
             return ids[end + 1 :]
+        return ids
+
+    def _quoting(self, observation: Sequence[Message]) -> tuple[list[str], list[Message]]:
+        """The special tokens that it spells out, and it with stand-ins. They stay text, or they could close a turn."""
+        quoted = [token for message in observation for token in self._special.findall(message["content"])]
+        return quoted, [{**m, "content": self._special.sub(_QUOTED, m["content"])} for m in observation]
+
+    def _encode(self, text: str, quoted: Sequence[str]) -> list[int]:
+        first, *rest = text.split(_QUOTED)
+        ids = self._joints.encode(first)
+        for token, piece in zip(quoted, rest, strict=True):
+            ids += self._joints.encode(token, split_special_tokens=True)
+            ids += self._joints.encode(piece)
         return ids
 
     def check_role(self, role: str) -> None:
@@ -164,5 +207,7 @@ class Transcript:
         called = self._after_turn(rendered(with_calls(chat)))
         return _RESULT in called and called != self._after_turn(rendered(chat))
 
-    def _render(self, chat: Sequence[Message]) -> str:
-        return self._template.render(with_calls(chat) if self._results_need_calls else chat, self._tools, cue=True)
+    def _render(self, chat: Sequence[Message], tools: ToolSchemas | None = None) -> str:
+        """With the run's tools, unless a row's are given."""
+        chat = with_calls(chat) if self._results_need_calls else chat
+        return self._template.render(chat, self._tools if tools is None else tools, cue=True)

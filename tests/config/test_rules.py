@@ -38,6 +38,8 @@ def check(settings, **supplied):
         ("data.max_tokens=9", "", "loss.ptx_coef=1 data.ptx=x.jsonl"),
         ("data.prompt_column=q", "data.prompt_template={q}", ""),
         ("rollout.max_turns=2", "", "rollout.tools=[f.py:g]"),
+        ("rollout.max_turn_tokens=2", "", "rollout.environment=f.py:E"),
+        ("rollout.tools_column=tools", "rollout.environment=f.py:E", "rollout.tools=[f.py:g]"),
         ("rollout.top_k=2", "rollout.temperature=0", ""),
         ("rollout.in_flight=true", "rollout.lag=1", f"rollout.lag=1 {SERVER}"),
         ("rollout.in_flight=true", SERVER, f"rollout.lag=1 {SERVER}"),
@@ -106,7 +108,6 @@ def test_online_and_offline_keys_do_not_mix(setting, idle, active):
         ("loss.ptx_coef=1", "data.ptx is required"),
         ("advantage.estimator=gea critic.lr=1", r"^advantage.estimator must be one of .* Did you mean gae\?$"),
         ("loss.policy=gpso", "Did you mean gspo"),
-        ("rollout.tools=[f.py:g] rollout.environment=f.py:E", "are both set"),
         ("reward.sources.0.model=a/m", "reward.sources.0 needs exactly one of .* has model and builtin"),
         ("reward.sources.1.weight=1", "reward.sources.1 needs exactly one of .* has none"),
         ("reward.sources.1.url=localhost:8000", "does not start with http"),
@@ -149,6 +150,7 @@ def test_the_forms_of_a_server(url):
 def test_what_may_stand_in_for_data_and_rewards():
     check("data.train=null", has_dataset=True, has_reward_functions=True)
     check("rollout.environment=f.py:E")
+    check("rollout.environment=f.py:E rollout.tools=[f.py:g]")
     check("algorithm=distill teacher.name=a/t")
     with pytest.raises(UsageError, match="calls no reward function"):
         check("algorithm=dpo", has_reward_functions=True)

@@ -82,15 +82,6 @@ def play_all(runner, generator, prompts, *, samples_per_prompt, mesh=None, **opt
     return placement.gather(own)
 
 
-@pytest.fixture
-def play(tiny_model):
-    def run(*turns, prompts=None, samples=1, **settings):
-        runner = episodes(tiny_model(stop_tokens=1), **settings)
-        return play_all(runner, Scripted(*turns), prompts or [prompt()], samples_per_prompt=samples, seed=0)
-
-    return run
-
-
 def marked(sample):
     """The response with its observations in brackets."""
     text, acting = "", True
@@ -308,7 +299,7 @@ class Faulty(Counting):
     def reset(self, fault=None):
         super().reset()
         self.fault = fault
-        return {"reset": lambda: 1 / 0, "greeting": lambda: "Hello"}.get(fault, lambda: None)()
+        return {"reset": lambda: 1 / 0, "gym": lambda: ("Hello", {})}.get(fault, lambda: None)()
 
     def step(self, message):
         return self.ANSWERS[self.fault]() if self.fault and self.turn else super().step(message)
@@ -320,7 +311,7 @@ class Faulty(Counting):
         ("raise", r"step raised KeyError: 'gone' \(.*test_episodes.py, line \d+\)"),
         ("exit", "step raised SystemExit"),
         ("reset", "reset raised ZeroDivisionError"),
-        ("greeting", "reset returned a value"),
+        ("gym", "reset returned the messages .* needs a role"),
         ("pair", r"instead of \(messages, reward, done\)"),
         ("nan", "finite number"),
         ("words", "finite number"),
@@ -409,10 +400,10 @@ def test_tool_calls_and_their_mistakes_become_observations(play, turn, results):
 
 
 def test_tool_schemas(tiny_model):
-    schema = episodes(tiny_model(), tools=TOOLS).tool_schemas[0]["function"]
+    schema = episodes(tiny_model(), tools=TOOLS).tool_schemas.schemas[0]["function"]
     assert (schema["name"], schema["parameters"]["required"]) == ("divide", ["a"])
     assert schema["parameters"]["properties"]["b"] == {"type": "integer", "description": "The denominator."}
-    assert episodes(tiny_model()).tool_schemas is None
+    assert episodes(tiny_model()).tool_schemas.schemas == []
 
 
 @pytest.mark.parametrize(
