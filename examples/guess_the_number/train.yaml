@@ -13,7 +13,7 @@ data:
 rollout:
   environment: arena.py:Game
   prompts_per_step: 4
-  max_turns: 11  # the game's ten guesses, and one move that it lets the player repeat
+  max_turns: 11  # an episode that is cut off before the game ends earns 0
   max_turn_tokens: 24
   max_new_tokens: 640
   stop: ["\n"]

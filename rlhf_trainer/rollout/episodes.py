@@ -63,14 +63,15 @@ class Episodes:
         self._environment = load_environment(rollout.environment) if rollout.environment else None
         self._tools = tools = Tools(rollout.tools, self._environment, reward.timeout_s) if rollout.tools else None
         self._many_turns = bool(tools or self._environment)
-        self.tool_schemas = OfferedTools(tools.schemas if tools else [], rollout.tools_column)
+        schemas = tools.schemas if tools else []
+        self.tool_schemas = OfferedTools(schemas, rollout.tools_column)
         self._turn_ends = turn_end_ids(tokenizer, stop_ids, template_kwargs)
         stop_ids = self._turn_ends.union(stop_ids)
-        self._transcript = Transcript(tokenizer, stop_ids, rollout.stop, template_kwargs, tools and tools.schemas)
+        self._transcript = Transcript(tokenizer, stop_ids, rollout.stop, template_kwargs, schemas)
         self._calls: CallParser | None = None
         if tools:
             self._transcript.check_tools(tools.names)
-            self._calls = CallParser(rollout.tool_parser, tools.schemas, tokenizer, stop_ids, template_kwargs)
+            self._calls = CallParser(rollout.tool_parser, schemas, tokenizer, stop_ids, template_kwargs)
         self.notes = self._calls.notes if self._calls else []
         self._expects_openings = False  # until reset has given one, first turns are drawn while it runs
         self._pools: set[EnvironmentPool] = set()

@@ -79,23 +79,24 @@ class Transcript:
         if isinstance(prompt.content, str):
             text = opening if isinstance(opening, str) else "".join(message["content"] for message in opening)
             return replace(prompt, ids=prompt.ids + self._joints.encode(text), content=prompt.content + text)
-        chat, render = prompt.content, partial(self._template.render, tools=tools)
+        chat = prompt.content
 
-        def rendered(opening: Content) -> str:
-            opened = opened_chat(chat, opening)
-            return render(opened, **ending(opened))
+        def render(chat: list[Message]) -> str:
+            return self._template.render(chat, tools, **ending(chat))
+
+        def opened_with(messages: list[Message]) -> str:
+            return render(opened_chat(chat, messages[0]["content"] if isinstance(opening, str) else messages))
 
         messages = [{"content": opening}] if isinstance(opening, str) else opening
         quoted, hidden = self._quoting(messages)
-        marked = [{**message, "content": _RESULT} for message in messages]
-        text, probe = (rendered(each[0]["content"] if isinstance(opening, str) else each) for each in (hidden, marked))
+        text, probe = opened_with(hidden), opened_with([{**message, "content": _RESULT} for message in messages])
         if probe.count(_RESULT) != len(messages) or text.count(_QUOTED) != len(quoted):
             raise UsageError(
                 "The chat template drops or repeats a message that reset returned. Return a string or other roles, "
                 "or set model.chat_template to a template that writes each message once."
             )
         # Only the end is exchanged, since data.overlong may have cut the prompt.
-        before, after = self._joints.encode(render(chat, **ending(chat))), self._encode(text, quoted)
+        before, after = self._joints.encode(render(chat)), self._encode(text, quoted)
         if not (shared := shared_length(before, after)):
             raise UsageError(
                 "The chat template starts the chat with another token once it is there, and a group's samples must "
