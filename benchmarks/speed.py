@@ -73,7 +73,7 @@ def run_trl(work, python, folder):
     return {key: median(step[key] for step in steps) for key in steps[0]} | {"peak": peak}
 
 
-def run_ours(work, folder, **rollout):
+def run_ours(work, folder, critic=None, **rollout):
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in work.prompts))
     ppo = work.algorithm == "ppo"
     out = Path(tempfile.mkdtemp(dir=folder))
@@ -90,7 +90,9 @@ def run_ours(work, folder, **rollout):
         },
         "checkpoint": {"every": 0},
         "logging": {"rollouts_every": 1},
-    } | ({"critic": {"name": work.reward_model}, "update": {"ppo_epochs": 2, "minibatches": 2}} if ppo else {})
+    } | (
+        {"critic": critic or {"name": work.reward_model}, "update": {"ppo_epochs": 2, "minibatches": 2}} if ppo else {}
+    )
     (folder / "config.yaml").write_text(json.dumps(config))
     peak = run_measured([sys.executable, "-m", "rlhf_trainer", "train", folder / "config.yaml"], folder)
     steps = []
@@ -164,9 +166,18 @@ def tenfold(work, rows, folder):
     print(f"tenfold: ratio {large['step'] / small['step']:.2f}")
 
 
+def shared(work, folder):
+    """In turn and twice each, since the host's speed drifts."""
+    runs = [run_ours(work, folder, critic) for critic in [None, {"shared": True}] * 2]
+    for kind, run in zip(["separate", "shared"] * 2, runs, strict=True):
+        phases = ", ".join(f"{phase} {run[phase]:.1f}" for phase in PHASES if run[phase])
+        print(f"shared: {kind} {run['step']:.1f} s ({phases}), {run['peak']:.2f} GB, {run['tokens']:.0f} tokens")
+    print(f"shared: ratio {sum(run['step'] for run in runs[::2]) / sum(run['step'] for run in runs[1::2]):.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["ppo", "grpo", "long-prompt", "tenfold"])
+    parser.add_argument("names", nargs="*", default=["ppo", "grpo", "long-prompt", "tenfold", "shared"])
     parser.add_argument(
         "--trl-python", type=os.path.abspath, help="a Python with trl==1.12.0; without it, only ours runs"
     )
@@ -184,14 +195,14 @@ def main():
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}; medians of {arguments.steps} steps")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, work = (
-                Path(scratch),
-                replace(workloads(rows)[name.replace("tenfold", "ppo")], steps=arguments.steps),
-            )
+            folder, work = Path(scratch), workloads(rows)["ppo" if name in ("tenfold", "shared") else name]
+            work = replace(work, steps=arguments.steps)
             if work.algorithm == "ppo":
                 work = replace(work, reward_model=save_reward_model(work.model, folder / "reward"))
             if name == "tenfold":
                 tenfold(work, rows, folder)
+            elif name == "shared":
+                shared(work, folder)
             else:
                 compare(name, work, arguments, folder)
 

@@ -17,7 +17,7 @@ class Decoder:
     def query(self, sample: Trajectory) -> tuple[str, str]:
         """The prompt, and the prompt with the response, special tokens and stop strings kept."""
         whole = self._decode(sample.prompt_ids + sample.response_ids)
-        return self._decode(sample.prompt_ids), self.trim(whole, sample, skip_special=False)
+        return self._decode(sample.prompt.ids), self.trim(whole, sample, skip_special=False)
 
     def stop_string(self, sample: Trajectory) -> str:
         """The one that ended the last turn, or ""."""

@@ -64,7 +64,7 @@ class Episodes:
         self._tools = tools = Tools(rollout.tools, self._environment, reward.timeout_s) if rollout.tools else None
         self._many_turns = bool(tools or self._environment)
         schemas = tools.schemas if tools else []
-        self.tool_schemas = OfferedTools(schemas, rollout.tools_column)
+        self.offered_tools = OfferedTools(schemas, rollout.tools_column)
         self._turn_ends = turn_end_ids(tokenizer, stop_ids, template_kwargs)
         stop_ids = self._turn_ends.union(stop_ids)
         self._transcript = Transcript(tokenizer, stop_ids, rollout.stop, template_kwargs, schemas)
@@ -78,7 +78,7 @@ class Episodes:
         self._pooling, self._closed = threading.Lock(), False
 
     def check_columns(self, columns: Collection[str]) -> None:
-        self.tool_schemas.check_columns(columns)
+        self.offered_tools.check_columns(columns)
         if self._environment:
             check_reset(self._environment, columns)
 
@@ -206,13 +206,13 @@ class Episodes:
 
     def _session(self, prompt: Prompt) -> Session:
         run_calls = None
-        if self._tools and self._calls and (allowed := names_of(self.tool_schemas.allowed(prompt.columns))):
+        if self._tools and self._calls and (allowed := names_of(self.offered_tools.allowed(prompt.columns))):
             run_calls = partial(self._tools.answer_turn, self._calls, allowed)
         return Session(prompt, self._environment, run_calls, self._timeout_s)
 
     def _shown_tools(self, prompt: Prompt) -> ToolSchemas:
         """Some templates write them anew before each message of the user."""
-        return self.tool_schemas.shown(Row(prompt.columns, prompt.origin, from_arrow=True).as_written(), Notes())
+        return self.offered_tools.shown(Row(prompt.columns, prompt.origin, from_arrow=True).as_written(), Notes())
 
     def _turn_for_tools(self, episode: _Episode) -> Turn | None:
         """The last one with its special tokens, if its calls are still to run."""

@@ -70,7 +70,7 @@ class Inputs:
         self.train = (evaluated and self.eval) or self._load("data.train", data.train if dataset is None else dataset)
         if self.eval and not evaluated:
             shared, first = self.eval.shared_prompts(self.train)
-            if shared:
+            if shared and not config.rollout.environment:  # its rows may differ only in what reset makes of them
                 self.notes.append(
                     f"Warning: data.train also has the prompts of {shared:,} of the {len(self.eval):,} rows of "
                     f"data.eval (first: {first}). They are not held out, so remove them from one of the two."
@@ -148,7 +148,7 @@ class Inputs:
             rows = load_ptx(sources, config.data, self.tokenizer)
         elif self.episodes:
             labels = LabelCheck.of(config.reward, config.data.label_column)
-            rows = load_prompts(sources, config.data, self.tokenizer, tools=self.episodes.tool_schemas, check=labels)
+            rows = load_prompts(sources, config.data, self.tokenizer, tools=self.episodes.offered_tools, check=labels)
             own = config.eval.max_new_tokens if key == "data.eval" else None
             added = own or config.rollout.max_new_tokens
             remedy = f"data.max_prompt_tokens or {'eval' if own else 'rollout'}.max_new_tokens"

@@ -52,7 +52,7 @@ def _own_lines(rollout: Rollout, tokenizer: Tokenizer, peers: Axis) -> Iterator[
         _, prompt, response, mask = rollout.samples[index]
         line = {
             "group": sample.group,
-            "prompt": tokenizer.decode(sample.prompt_ids),
+            "prompt": tokenizer.decode(sample.prompt.ids),
             "response": sample.text,
             "prompt_ids": prompt,
             "response_ids": response,

@@ -286,7 +286,9 @@ def by_row(tiny_model):
     def run(values, *turns, column="may_use", **settings):
         chat_template = TOOLS_BEFORE_EACH_QUESTION
         runner = episodes(tiny_model(), tools=TOOLS, tools_column=column, template=chat_template, **settings)
-        rows = load([{"prompt": [user("Q")], "May use": value} for value in values], chat_template, runner.tool_schemas)
+        rows = load(
+            [{"prompt": [user("Q")], "May use": value} for value in values], chat_template, runner.offered_tools
+        )
         runner.check_columns(rows.columns)
         return play_all(runner, Scripted(*turns), list(rows), samples_per_prompt=1, seed=0)
 
@@ -330,7 +332,7 @@ def test_a_bad_choice_of_tools_is_refused(by_row, value, column, message):
 def test_no_column_chooses_tools_unless_it_is_named(tiny_model):
     runner = episodes(tiny_model(), tools=TOOLS)
     plain, named = load(
-        [{"prompt": "Q", "tools": tools} for tools in (None, ["divide"])], tools=runner.tool_schemas, chat=True
+        [{"prompt": "Q", "tools": tools} for tools in (None, ["divide"])], tools=runner.offered_tools, chat=True
     )
     [sample] = play_all(runner, Scripted(calling("echo", text="x"), "a<eos>"), [named], samples_per_prompt=1, seed=0)
     assert (named.ids, sample.messages[1]["content"]) == (plain.ids, "x")

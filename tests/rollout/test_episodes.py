@@ -400,10 +400,10 @@ def test_tool_calls_and_their_mistakes_become_observations(play, turn, results):
 
 
 def test_tool_schemas(tiny_model):
-    schema = episodes(tiny_model(), tools=TOOLS).tool_schemas.schemas[0]["function"]
+    schema = episodes(tiny_model(), tools=TOOLS).offered_tools.schemas[0]["function"]
     assert (schema["name"], schema["parameters"]["required"]) == ("divide", ["a"])
     assert schema["parameters"]["properties"]["b"] == {"type": "integer", "description": "The denominator."}
-    assert episodes(tiny_model()).tool_schemas.schemas == []
+    assert episodes(tiny_model()).offered_tools.schemas == []
 
 
 @pytest.mark.parametrize(

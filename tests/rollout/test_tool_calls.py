@@ -129,7 +129,7 @@ class Game:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def render(self, chat, cue=False):
-        tools = self.episodes.tool_schemas.schemas
+        tools = self.episodes.offered_tools.schemas
         return self.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, add_generation_prompt=cue)
 
     def play(self, *turns):
