@@ -1,6 +1,7 @@
 """The threads on which episodes' environments live, from their building to their closing."""
 
 import copy
+import logging
 import sys
 import threading
 import time
@@ -10,10 +11,13 @@ from queue import Empty, SimpleQueue
 from rlhf_trainer.errors import RunError
 from rlhf_trainer.rollout.call_formats import Turn
 from rlhf_trainer.rollout.environments import Reply
-from rlhf_trainer.rollout.sessions import Session, warn_unclosed
+from rlhf_trainer.rollout.sessions import Session
 from rlhf_trainer.supervision import heartbeat
 from rlhf_trainer.supervision.countdown import Countdown
+from rlhf_trainer.tracking.text import printable
 from rlhf_trainer.types import Message
+
+_log = logging.getLogger(__name__)
 
 _IDLE_WAIT_S = 0.2
 # For a call that is under way to return before `close` is called beside it. A second Ctrl-C leaves the process 1 s.
@@ -62,7 +66,7 @@ class EnvironmentPool:
         self._hosts: dict[int, _Host] = {}
         self._replies: SimpleQueue[tuple[int, Reply]] = SimpleQueue()
         self._deadlines: dict[int, Countdown] = {}
-        self._opening, self._closed = threading.Lock(), False
+        self._adding, self._closed = threading.Lock(), False
 
     def open(self, episode: int, session: Session) -> None:
         """Build and reset its environment in the background."""
@@ -71,7 +75,7 @@ class EnvironmentPool:
             # Late is late even if a long prefill kept the main thread from noticing.
             self._replies.put((episode, self._too_slow() if limit.expired() else reply))
 
-        with self._opening:
+        with self._adding:
             self._check_open()
             self._hosts[episode] = _Host(f"episode-{episode}", session, answered)
 
@@ -103,7 +107,7 @@ class EnvironmentPool:
 
     def stop(self) -> None:
         """Releases every episode, and makes the thread that plays them fail."""
-        with self._opening:
+        with self._adding:
             self._closed = True
         for host in self._hosts.values():
             host.release()
@@ -112,11 +116,14 @@ class EnvironmentPool:
         """Returns when every environment is closed, or after the time limit."""
         self.stop()
         grace_s = _GRACE_S if isinstance(sys.exception(), Exception | None) else _SHORT_GRACE_S
-        if stuck := self._unclosed_after(grace_s):
-            for host in stuck:
-                host.close_if_stuck(0)
-            for host in self._unclosed_after(self._timeout_s)[:1]:
-                warn_unclosed(host.session.origin, f"it took longer than reward.timeout_s ({self._timeout_s:g} s)")
+        for host in self._unclosed_after(grace_s):
+            host.close_if_stuck(0)
+        late = self._unclosed_after(self._timeout_s)
+        # No failure, since the episodes are over and their rewards are in.
+        if failed := [host.session for host in self._hosts.values() if host.session.close_error or host in late]:
+            why = failed[0].close_error or f"close took longer than reward.timeout_s ({self._timeout_s:g} s)"
+            counted = f"{len(failed)} of {len(self._hosts)} environments may not be closed"
+            _log.warning("%s", printable(f"{counted}, first that of {failed[0].origin}: {why}."))
 
     def _unclosed_after(self, seconds: float) -> list[_Host]:
         end = time.monotonic() + seconds

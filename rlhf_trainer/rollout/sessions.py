@@ -1,7 +1,6 @@
 """What answers the policy in one episode: its tools, its environment, or both."""
 
 import copy
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,11 +8,8 @@ from typing import Any
 
 from rlhf_trainer.rollout.call_formats import Turn
 from rlhf_trainer.rollout.environments import Reply, awaited, checked_opening, checked_step, describe
-from rlhf_trainer.tracking.text import printable
 from rlhf_trainer.types import Message, Prompt
 from rlhf_trainer.usercode import accepted_arguments
-
-_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -33,6 +29,7 @@ class Session:
         self._of_reset: Reply | None = None  # its opening or its failure, until that is asked for
         self._closing = threading.Lock()  # never released, so that one thread closes
         self.closed = threading.Event()  # or there is nothing to close
+        self.close_error: str | None = None
 
     def build(self) -> None:
         try:
@@ -80,10 +77,5 @@ class Session:
             try:
                 awaited(self._close(), self._timeout_s)
             except BaseException as error:
-                warn_unclosed(self.origin, describe("close", error))
+                self.close_error = describe("close", error)
             self.closed.set()
-
-
-def warn_unclosed(origin: str, why: str) -> None:
-    """No failure, since the episode is over and its rewards are in."""
-    _log.warning("%s", printable(f"The environment of {origin} may not be closed: {why}."))

@@ -32,9 +32,9 @@ class Rollout:
     routes: Mapping[int, np.ndarray] = field(default_factory=dict)  # of the same, where the sampler chose experts
 
     def examples(self) -> list[Trajectory]:
-        """The first sample of each of this rank's groups, without its tokens."""
+        """The first sample of each of this rank's groups: its prompt with any opening, and no response tokens."""
         firsts = (self.own[group[0]] for group in self.samples.by_group(list(self.own)))
-        return [Trajectory(s.group, s.prompt_ids, [], [], s.prompt, text=s.text, score=s.score) for s in firsts]
+        return [Trajectory(s.group, s.prompt.ids, [], [], s.prompt, text=s.text, score=s.score) for s in firsts]
 
 
 class Score(NamedTuple):

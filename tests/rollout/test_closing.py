@@ -87,7 +87,8 @@ def test_after_each_ending(play, name, settings, reason):
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 @pytest.mark.parametrize("fault", ["reset raises", "step raises", "reset hangs", "step hangs"])
 def test_after_a_failure_of_its_own_or_another_episode(play, fault, on_error):
-    rows, reward = [prompt(turns=7), prompt(line=2, fault=fault)], {"on_error": on_error, "timeout_s": 0.5}
+    rows = [prompt(turns=7), prompt(line=2, fault=fault)]
+    reward = {"on_error": on_error, "timeout_s": 0.5 if "hangs" in fault else 60}
     with pytest.raises(RunError, match="line 2") if on_error == "stop" else nullcontext():
         play("a<eos>", prompts=rows, environment=f"{__name__}:Closing", reward=reward)
     assert_closed_once(2)
@@ -125,8 +126,10 @@ def test_when_the_run_ends_while_another_thread_plays(tiny_model, impatient):
 
 
 @pytest.mark.parametrize(("fault", "why"), [("close raises", "close raised OSError: gone"), ("close hangs", "longer")])
-def test_a_close_that_fails_is_reported_and_costs_no_sample(play, caplog, impatient, fault, why):
-    rows = [prompt(line=7, fault=fault)]
-    [sample] = play("a<eos>", prompts=rows, environment=f"{__name__}:Closing", reward={"timeout_s": 0.5})
-    assert sample.environment_reward == 2 and len(Closing.built[0].closed_on) == 1
-    assert "line 7 may not be closed" in caplog.text and why in caplog.text
+def test_closes_that_fail_are_reported_together_and_cost_no_sample(play, caplog, impatient, fault, why):
+    rows, reward = [prompt(), prompt(line=7, fault=fault)], {"timeout_s": 0.5 if "hangs" in fault else 60}
+    samples = play("a<eos>", prompts=rows, samples=3, environment=f"{__name__}:Closing", reward=reward)
+    assert [sample.environment_reward for sample in samples] == [2] * 6
+    assert [len(environment.closed_on) for environment in Closing.built] == [1] * 6
+    [warning] = caplog.messages
+    assert "3 of 6 environments may not be closed" in warning and "line 7" in warning and why in warning

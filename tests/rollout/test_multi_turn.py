@@ -116,6 +116,13 @@ def test_openings_that_differ_within_a_group_are_stepped_over(lab):
     assert any(one["action_mask"].index(1) != other["action_mask"].index(1) for one, other in pairs)
 
 
+def test_the_experts_of_a_turn_that_was_drawn_without_its_opening_are_not_replayed(lab):
+    one_update = {"update.ppo_epochs": 1, "update.minibatches": 1}  # the plain trainer replays nothing
+    run = lab.run(SHUFFLED | one_update | {"model.name": lab.model("mixtral"), "model.replay_routing": True})
+    assert_trains_on_what_was_sampled(run)
+    assert run.metrics[0]["moe/routing_agreement"] == 1
+
+
 @pytest.mark.parametrize("layout", [{"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)])
 def test_openings_are_the_same_on_any_layout(lab, layout):
     lab.compare_layout(OPENED, **layout)
