@@ -108,7 +108,10 @@ def _messages(messages: Any, method: str) -> list[Message]:
     elif messages is None:
         messages = []
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
-        raise _BadAnswer(f"{method} returned the messages {messages!r:.80}; each needs a role and a content, both text")
+        raise _BadAnswer(
+            f"{method} returned the messages {messages!r:.80}; each needs a role and a content, both text, "
+            "or the observation may be a single string"
+        )
     return _copied(messages)
 
 
