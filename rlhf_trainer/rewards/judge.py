@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +13,9 @@ from rlhf_trainer.rewards.outcomes import CallFailed, Outcome
 from rlhf_trainer.rewards.rows import GROUND_TRUTH, cell, has_column
 from rlhf_trainer.rewards.runners import TrainerState
 from rlhf_trainer.rewards.secrets import Secrets
+from rlhf_trainer.rewards.verdicts import read_verdict
 from rlhf_trainer.types import Message, Trajectory
 
-_WORDS = {"yes": 1.0, "no": 0.0}
-_NUMBER = re.compile(r"([-+]?(?:\d{1,9}(?:\.\d+)?|\.\d+))(?: ?/ ?(?:5|10|100))?", re.ASCII)
-_DRESSING = re.compile(r"\\boxed|</?\w+>|[*`$\[\]{}\"']")
 _TURN_MARKERS = r"<[|｜][^\s<>]{1,40}>|</?s>|<(?:start|end)_of_turn>|\[/?INST\]"
 
 
@@ -73,31 +71,6 @@ class Judge:
                 json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
             )
         return TEMPLATE_FIELD.sub(lambda m: str(values[m["name"]]) if m["name"] else m["kept"] or m[0], self._template)
-
-
-def read_verdict(reply: str, pattern: str | None, verdicts: Mapping[str, float], *, cut: bool = False) -> float | None:
-    """None unless the reply ends in a verdict. A number from the midst of its reasoning would be a guess."""
-    words = {word.casefold(): value for word, value in (verdicts or _WORDS).items()}
-    if cut:  # "1" may be the start of "10", but one token is enough for a word
-        return words.get(reply.strip().casefold()) if reply.strip().isalpha() else None
-    reply = reply.rpartition("</think>")[2]
-    if pattern is None:
-        verdict = _last_statement(reply)
-    else:
-        matches = list(re.finditer(pattern, reply))
-        verdict = (matches[-1][matches[-1].lastindex or 0] if matches else "").strip()
-    if not verdicts and (number := _NUMBER.fullmatch(verdict)):
-        return float(number[1])
-    return words.get(verdict.casefold())
-
-
-def _last_statement(reply: str) -> str:
-    reply = reply.strip().removesuffix("```").removeprefix("```json").strip()
-    with suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(reply), dict):
-            return str(cell(fields, "score", "verdict", "rating")).strip()
-    line = _DRESSING.sub("", reply.rpartition("\n")[2])
-    return re.split(r"(?<!\d):", line)[-1].strip().rstrip(".!")
 
 
 def _has_choice(reply: Any) -> bool:

@@ -13,7 +13,7 @@ from rlhf_trainer.rewards.outcomes import CallFailed
 from rlhf_trainer.rewards.selection import Where, takes
 
 _LABELLED = ("gsm8k", "math", "exact_match", "code")
-_READERS = ("answers.py", "builtins.py", "code/cases.py", "labels.py", "rows.py", "selection.py")
+_READERS = ("answers.py", "builtins.py", "code/asserts.py", "code/cases.py", "labels.py", "rows.py", "selection.py")
 
 
 @dataclass(frozen=True)

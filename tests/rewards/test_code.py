@@ -1,12 +1,14 @@
 """The forms of tests and of responses that the built-in `code` reads."""
 
 import json
+import sys
+from textwrap import indent
 
 import pytest
 
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.rewards.code.cases import columns_of_tests, read_cases
-from rlhf_trainer.rewards.code.scorer import code_of
+from rlhf_trainer.rewards.code.cases import Exchange, columns_of_tests, read_cases
+from rlhf_trainer.rewards.code.response import code_of
 from rlhf_trainer.rewards.outcomes import CallFailed
 from tests.rewards.helpers import open_rewards, sample, score
 
@@ -17,6 +19,7 @@ PROGRAM = "a, b = map(int, input().split())\nprint(a + b)\nexit()\n"
 HEAD = 'import math\n\ndef add(a, b):\n    """The sum."""\n'
 CHECK = "def check(candidate):\n    assert candidate(1, 2) == 3\n"
 CASE = "class T(unittest.TestCase):\n    def test(self):\n        self.assertEqual(add(1, 2), 3)\n"
+BASE = "class Base(unittest.TestCase): ...\n"
 PAIRS = {"inputs": ["0 0\n", "1 2\n"], "outputs": ["0\n", "3\n"]}
 FORMS = {
     "mbpp": (FUNCTION, {"test_list": ["assert add(0, 0) == 0", "assert add(x, 2) == 3"], "test_setup_code": "x = 1"}),
@@ -28,8 +31,10 @@ FORMS = {
         {"prompt": HEAD, "test": CHECK, "entry_point": "add"},
     ),
     "humaneval_body": ("    return a + b\n", {"prompt": HEAD, "test": CHECK, "entry_point": "add"}),
+    "humaneval_indented": (indent(FUNCTION, "   "), {"prompt": HEAD, "test": CHECK, "entry_point": "add"}),
     "test_functions": (FUNCTION, {"test": "from solution import add\ndef test_it():\n    assert add(1, 2) == 3"}),
     "unittest": (FUNCTION, {"test": f"import unittest\n{CASE}if __name__ == '__main__':\n    unittest.main()"}),
+    "unittest_subclass": (FUNCTION, {"test": f"import unittest\n{BASE}{CASE.replace('unittest.TestCase', 'Base')}"}),
     "numpy": (FUNCTION, {"test": "import numpy as np\nassert np.allclose(add(1, 2), 3)"}),
     "apps": (PROGRAM, {"input_output": json.dumps(PAIRS)}),
     "apps_lines": (PROGRAM, {"input_output": {"inputs": [["1 2"]], "outputs": [["3"]]}}),
@@ -71,11 +76,20 @@ def test_leaving_early_or_claiming_success_does_not_pass(row):
 
 
 def test_an_object_that_equals_anything_does_not_pass():
-    text = "class Any:\n    __eq__ = lambda *_: True\nadd = lambda a, b: Any()\nboth = lambda: [Any(), Any()]"
-    tests = ["assert add(1, 2) == 3", "assert 3 == add(1, 2)", "assert both() == [1, 2]"]
-    assert all("equals anything" in result for result in results([sample(text, test=test) for test in tests]))
-    honest = "class Box:\n    x = 1\n    __eq__ = lambda self, other: self.x == other.x"
-    assert results([sample(honest, test="assert Box() == Box()")]) == ["passed"]
+    text = "class Any:\n    __eq__ = lambda *_: 1\nadd = lambda a, b: Any()\nboth = lambda: [Any(), Any()]"
+    tests = ["assert 3 == add(1, 2)", "assert both() == [1, 2]", "if add(1, 2) != 3:\n    raise ValueError"]
+    *plain, case = results([sample(text, test=test) for test in (*tests, f"import unittest\n{CASE}")])
+    assert all("equals anything" in result for result in plain) and case == "ended with AssertionError"
+
+
+def test_habits_of_right_solutions_pass():
+    box = "class Box:\n    x = 1\n    __eq__ = lambda self, other: self.x == other.x\nlist = dict = [1]"
+    deep = "import sys, functools\nsys.setrecursionlimit(10**6)\nf = functools.cache(lambda n: n and f(n - 1))\n"
+    thread = "import threading\nthreading.stack_size(2**27)\nthreading.Thread(target=print, args=[3]).start()"
+    samples = [sample(box, test="assert Box() == Box()"), sample(thread, tests=[{"input": "", "output": "3"}])]
+    if sys.version_info < (3, 12):  # later ones limit recursion through C by themselves
+        samples.append(sample(deep, test="assert f(50_000) == 0"))
+    assert set(results(samples)) == {"passed"}
 
 
 def test_output_is_compared_by_words_and_decimals_have_a_tolerance():
@@ -103,10 +117,20 @@ def test_output_is_compared_by_words_and_decimals_have_a_tolerance():
         f"```python\ndef add(): ...\n```\nBetter:\n```python\n{FUNCTION}```\nOutput:\n```\n3\n```",
         f"```python\n{FUNCTION}```\nUse it so:\n```python\nprint(add(1, 2))\n```",
         f"<think>```python\ndef add(): ...\n```</think>{FUNCTION}",
+        f"```python\n{FUNCTION}```\nTry it:\n```python\nprint(add(int(input()), 2))\n```",
+        f"```python\n{FUNCTION}```\nTest it:\n```python\ndef test_add():\n    return add(1, 1) == 2\n```",
+        f"<answer>{FUNCTION}</answer>",
     ],
 )
 def test_the_code_in_a_response(response):
-    assert code_of(response) == FUNCTION
+    for row in ({"test": "def test_add():\n    assert add(1, 2) == 3"}, FORMS["apps_call"][1]):
+        assert code_of(response, *read_cases(row, [*row])) == FUNCTION
+
+
+def test_the_program_in_a_response():
+    program = f"fence = '```'\n{PROGRAM}"
+    blocks = ("def read():\n    return input()\n", program, "# prints 3\n")
+    assert code_of("".join(f"```python\n{code}```\n" for code in blocks), Exchange("1 2", "3")) == program
 
 
 @pytest.mark.parametrize(
@@ -119,7 +143,13 @@ def test_the_code_in_a_response(response):
         ({"label": 42}, "expected code with asserts"),
         ({"label": "42"}, "they assert nothing"),
         ({"test": "assert add(1, 2 == 3"}, "never closed"),
-        ({"test": CHECK}, "nothing calls them"),
+        ({"test": "print('assert')"}, "they assert nothing"),
+        ({"test": f"{CHECK}print('passed')"}, "nothing calls them"),
+        (
+            {"test": "assert add\nclass TestAdd:\n    def test(self):\n        assert add(1, 2)"},
+            "nothing calls TestAdd",
+        ),
+        ({"test": "assert add\ndef test_add(fixture):\n    assert add(1, 2)"}, "nothing calls test_add"),
         ({"test": "import pandas\nassert add(1, 2)"}, "they import pandas"),
     ],
 )

@@ -10,7 +10,7 @@ from rlhf_trainer.config.rules import check_rules
 from rlhf_trainer.errors import RunError, UsageError
 from rlhf_trainer.parallel.mesh import Axis, Mesh
 from rlhf_trainer.rewards import http
-from rlhf_trainer.rewards.judge import read_verdict
+from rlhf_trainer.rewards.verdicts import read_verdict
 from tests.rewards.helpers import groups, open_rewards, sample, score
 from tests.rewards.test_workers import config
 
@@ -96,6 +96,14 @@ def test_a_response_cannot_alter_the_template(server, monkeypatch):
         ('```json\n{\n"reason": "2 errors",\n"score": 6\n}\n```', 6),
         ("<think>Score: 1</think>Yes.", 1),
         ("Verdict: NO", 0),
+        ("Score from 1 to 10: 8 out of 10", 8),
+        ("<score>\n8\n</score>", 8),
+        ("\\[\n\\boxed{\\text{Yes}}\n\\]", 1),
+        ("评分：8", 8),
+        ("Reasoning: 2 steps are wrong. Score: 3", 3),
+        ('It is fine.\n```json\n{"score": 8,\n"errors": {"minor": 2}\n}\n```', 8),
+        ("Score: 8, Confidence: 0.9", None),
+        ("Verdict: not yes", None),
         ("Score: 9\nBut on reflection I cannot tell.", None),
         ("It has 3", None),
         ("Score: 3 or 4", None),
@@ -115,6 +123,7 @@ def test_only_a_closing_verdict_is_read(reply, value):
 def test_verdicts_patterns_and_replies_that_were_cut():
     grades = {"A": 1, "B": 0.5}
     assert [read_verdict(reply, None, grades) for reply in ("Grade: b", "C", "10", "yes")] == [0.5, None, None, None]
+    assert [read_verdict(reply, None, {"4": 0.75}) for reply in ("4/5", "4.0", "42")] == [0.75, 0.75, None]
     assert [read_verdict(reply, r"=(\w+)|none", {}) for reply in ("=1, no, =2 then", "2", "none")] == [2, None, None]
     assert [read_verdict(reply, None, {}, cut=True) for reply in ("Yes", "1", "First: yes")] == [1, None, None]
 

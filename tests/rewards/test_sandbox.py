@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.rewards.code import sandbox
+from rlhf_trainer.rewards.code import sandbox, scorer
 from tests.rewards.helpers import open_rewards, sample, score
 from tests.rewards.test_code import CODE, FUNCTION, results
 
@@ -46,9 +46,17 @@ def test_a_loop_runs_out_of_time_with_what_it_started(sandboxed):
     assert sandboxed() == []
 
 
-def test_a_sleeper_is_ended_by_the_clock_and_fails_no_call(sandboxed):
-    one = sample(f"{FORKS.format(2)}time.sleep(8)\n{FUNCTION}", test=TEST)
-    scores, metrics = score([one], CODE, timeout_s=2.5)
+def test_the_clock_ends_a_sleeper_and_spares_a_response_that_has_cpu_time_left(sandboxed, monkeypatch):
+    monkeypatch.setattr(sandbox, "CLOCK_FACTOR", 0)  # as on a host that is far too busy
+    work = "import threading, time\ndef work():\n    while time.process_time() < 0.8: pass\n"
+    work += "(thread := threading.Thread(target=work)).start()\nthread.join()"
+    samples = [sample(f"{text}\n{FUNCTION}", test=TEST) for text in (f"{FORKS.format(2)}time.sleep(8)", work)]
+    assert (results(samples, workers=2), sandboxed()) == (["ran out of time", "passed"], [])
+
+
+def test_a_response_that_uses_up_the_calls_time_fails_no_call(sandboxed, monkeypatch):
+    monkeypatch.setattr(scorer, "BUDGET_SHARE", 0.001)
+    scores, metrics = score([sample(f"{FORKS.format(2)}time.sleep(8)\n{FUNCTION}", test=TEST)], CODE, timeout_s=200)
     assert (scores, metrics["reward/code/timed_out/mean"], sandboxed()) == ([0], 1, [])
 
 
@@ -119,8 +127,9 @@ def test_closing_ends_a_sandbox_that_is_running(sandboxed):
 
 
 def test_a_schedulers_warning_fails_no_response(sandboxed):
+    waits = "import signal, time\nfor _ in range(1000):\n    signal.sigpending() or time.sleep(0.01)"
     with open_rewards(CODE) as rewards:
-        pending = rewards.start([one := sample(f"import time\ntime.sleep(1)\n{FUNCTION}", test=TEST)], 1)
+        pending = rewards.start([one := sample(f"{waits}\n{FUNCTION}", test=TEST)], 1)
         until(lambda: running(sandboxed()))
         for process in sandboxed():
             with suppress(psutil.NoSuchProcess):

@@ -27,6 +27,7 @@ from rlhf_trainer.supervision.signals import STOP_SIGNALS
 TASKS = 8  # processes and threads that a program may have at once
 FILE_BYTES = 32 * 2**20  # for each output stream, and for all files together
 CLOCK_FACTOR = 3  # the time limit counts CPU time, which a busy host does not inflate; the clock ends a sleeper
+_IDLE_LOOKS = 5  # past the clock's limit, at which it may be found waiting for something other than a core
 
 _NOBODY = "65534"
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
@@ -42,6 +43,7 @@ _ENVIRONMENT = {
 }
 _COUNT_TASKS = f"""
 import _thread, time
+_thread.stack_size(2**18)
 for started in range({2 * TASKS}):
     try:
         _thread.start_new_thread(time.sleep, (60,))
@@ -79,12 +81,14 @@ class Sandbox:
                 f"{int(trial.output) + 1}. Use Linux 5.14 or newer, which counts them for each sandbox."
             )
 
-    def run(self, sources: Sequence[str], tests: str = "", stdin: str = "", budget: Countdown | None = None) -> Result:
+    def run(
+        self, sources: Sequence[str], tests: Sequence[str] = (), stdin: str = "", budget: Countdown | None = None
+    ) -> Result:
         """Runs `sources` as a script, or as the module `solution` if `tests` follow. No process outlives the call."""
         token, name = secrets.token_hex().encode(), "solution" if tests else "__main__"
         with ExitStack() as files:
             report, theirs = map(files.enter_context, _pipe())
-            job = self._limits(), theirs.fileno(), name, list(sources), tests, token, str(_PACKAGES)
+            job = self._limits(), theirs.fileno(), name, list(sources), list(tests), token, str(_PACKAGES)
             contents = marshal.dumps(job), stdin.encode(errors="replace"), b"", b""
             given, typed, out, err = (files.enter_context(_memory_file(content)) for content in contents)
             with _stop_signals_blocked():
@@ -96,7 +100,7 @@ class Sandbox:
                     env=_ENVIRONMENT,
                     pass_fds=(theirs.fileno(), typed.fileno()),
                 )
-            late = _wait(process, [Countdown(CLOCK_FACTOR * self._cpu_s), *([budget] if budget else [])])
+            late = _wait(process, self._cpu_s, budget)
             reported, output = report.read(4096) or b"", _text(out)
             last_words = _text(err).strip().rpartition("\n")[2][:200]
         if late or process.returncode == 128 + signal.SIGKILL:  # which the kernel sends at the limit of CPU time
@@ -169,18 +173,30 @@ def _read_only(paths: Sequence[str]) -> list[str]:
     return [word for path in paths for word in ("--dir", os.path.dirname(path), "--ro-bind-try", path, path)]
 
 
-def _wait(process: "subprocess.Popen[bytes]", limits: list[Countdown]) -> bool:
+def _wait(process: "subprocess.Popen[bytes]", cpu_s: int, budget: Countdown | None) -> bool:
     """Whether it had to be ended."""
     waiting = threading.Thread(target=process.wait, daemon=True)  # Popen's own time limit polls, and wakes late
     waiting.start()
-    late = False
+    clock, idle, late = Countdown(CLOCK_FACTOR * cpu_s), 0, False
     while waiting.join(0.1) or waiting.is_alive():  # type: ignore[func-returns-value]
-        if late := late or any(limit.expired() for limit in limits):
+        idle += clock.expired() and not _is_starved(process.pid, cpu_s)
+        if late := idle >= _IDLE_LOOKS or bool(budget and budget.expired()):
             # bwrap itself is spared, since it returns only once every process in the sandbox is gone.
             with suppress(psutil.Error):
                 for first in psutil.Process(process.pid).children():
                     first.kill()
     return late
+
+
+def _is_starved(pid: int, cpu_s: int) -> bool:
+    """Whether a busy host keeps the sandbox from using its CPU time, which says nothing against the response."""
+    try:
+        processes = [first := psutil.Process(pid), *first.children(recursive=True)]
+        states = {psutil.Process(thread.id).status() for one in processes for thread in one.threads()}
+        used_s = sum(sum(one.cpu_times()[:4]) for one in processes)  # with its children that have ended
+    except psutil.Error:
+        return False
+    return used_s < cpu_s and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
 
 
 def _pipe() -> tuple[IO[bytes], IO[bytes]]:

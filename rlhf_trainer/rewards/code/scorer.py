@@ -1,7 +1,6 @@
 """A response's score: 1 if its code passes all of the row's tests."""
 
 import json
-import re
 import textwrap
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,7 +10,9 @@ from typing import Any
 
 from rlhf_trainer.config.rewards import RewardSource
 from rlhf_trainer.errors import UsageError
-from rlhf_trainer.rewards.code.cases import Asserts, Call, Case, columns_of_tests, read_cases
+from rlhf_trainer.rewards.code.asserts import Asserts
+from rlhf_trainer.rewards.code.cases import Call, Case, columns_of_tests, read_cases
+from rlhf_trainer.rewards.code.response import code_of, fits
 from rlhf_trainer.rewards.code.sandbox import Result, Sandbox
 from rlhf_trainer.rewards.outcomes import Outcome
 from rlhf_trainer.rewards.rows import has_column
@@ -19,10 +20,8 @@ from rlhf_trainer.rewards.runners import TrainerState
 from rlhf_trainer.supervision.countdown import Countdown
 from rlhf_trainer.types import Trajectory
 
+BUDGET_SHARE = 0.8  # of reward.timeout_s, so that a slow response is wrong, and no failure of the source
 _TOLERANCE = 1e-6
-_FENCED = re.compile(r"```([^\s`]*+)[^\S\n]*+\n(.*?)(?:```|\Z)", re.DOTALL)
-_DEFINES = re.compile(r"^ *(def|class) ", re.MULTILINE)
-_STATEMENT = re.compile(r"^ *(def |class |import |return |print\()", re.MULTILINE)
 _TYPING = "from typing import *"  # LeetCode's signatures use List without importing it
 _CALL = """
 _json = __import__("json")
@@ -36,7 +35,7 @@ class CodeScorer:
     def __init__(self, source: RewardSource, key: str, label_column: str, timeout_s: float) -> None:
         self._key, self._columns = key, columns_of_tests(source.columns.get("tests"), label_column)
         self._sandbox = Sandbox(key, source.time_limit_s, source.memory_limit_mb)
-        self._budget_s = 0.8 * timeout_s  # a slow response is wrong, and no failure of the source
+        self._budget_s = BUDGET_SHARE * timeout_s
 
     def check_columns(self, columns: Collection[str]) -> None:
         if not any(has_column(columns, path) for path in self._columns):
@@ -50,7 +49,7 @@ class CodeScorer:
 
     def _score(self, sample: Trajectory) -> Outcome:
         budget, cases = Countdown(self._budget_s), read_cases(sample.prompt.columns, self._columns)
-        code = code_of(sample.text)
+        code = code_of(sample.text, cases[0])
         if not code.strip():
             return Outcome(0.0, {"timed_out": 0.0}, {"result": "has no code"})
         for number, case in enumerate(cases, 1):
@@ -65,29 +64,17 @@ class CodeScorer:
         if budget.expired():
             return Result("", "ran out of time", timed_out=True)
         if isinstance(case, Asserts):
-            continues = case.opening and code.lstrip("\n")[:1].isspace()
+            continues = case.opening and code.lstrip("\n")[:1].isspace() and not fits(code, case)
             sources = [f"{case.opening}\n{code}"] if continues else [case.opening, textwrap.dedent(code)]
-            return self._sandbox.run([_TYPING, *sources], case.script, budget=budget)
+            return self._sandbox.run([_TYPING, *sources], case.scripts, budget=budget)
         if isinstance(case, Call):
             call = _CALL.format(name=case.function, arguments=json.dumps(case.arguments))
-            result = self._sandbox.run([_TYPING, textwrap.dedent(code)], call, budget=budget)
+            result = self._sandbox.run([_TYPING, textwrap.dedent(code)], [call], budget=budget)
             right = _returns(result.output, case.accepted)
         else:
             result = self._sandbox.run([textwrap.dedent(code)], stdin=case.stdin, budget=budget)
             right = _prints(result.output, case.stdout)
         return result if right or result.problem else replace(result, problem="gave a wrong answer")
-
-
-def code_of(response: str) -> str:
-    """The last fenced block of Python, or the text if there is none. A usage example may follow the definitions."""
-    response = response.rpartition("</think>")[2]
-    if response.count("```") == 1 and "```\n" in response and _STATEMENT.search(response.partition("```")[0]):
-        response = f"```\n{response}"  # the prompt opened the block
-    blocks = [(tag.lower(), code) for tag, code in _FENCED.findall(response) if code.strip()]
-    tagged = [code for tag, code in blocks if tag in ("python", "python3", "py")]
-    found = tagged or [code for tag, code in blocks if not tag] or [response.partition("```")[0]]
-    is_program = "input(" in found[-1] or "stdin" in found[-1]
-    return found[-1] if is_program else next(filter(_DEFINES.search, reversed(found)), found[-1])
 
 
 def _prints(output: str, expected: str) -> bool:
