@@ -21,7 +21,7 @@ class LabelCheck:
     """Reads each row's label while the row is tokenized, so the verdict is cached with the tokens, under this repr."""
 
     builtins: tuple[tuple[str, Where, str | None], ...]  # each with its rows, and its column of tests
-    wheres: tuple[Where, ...]  # of all sources, if each has one
+    wheres: tuple[Where, ...]
     column: str
     skip: bool
     code_digest: str
@@ -30,7 +30,7 @@ class LabelCheck:
     def of(cls, reward: RewardConfig, column: str) -> "LabelCheck | None":
         sources = reward.sources
         builtins = tuple((str(s.builtin), s.where, s.columns.get("tests")) for s in sources if s.builtin in _LABELLED)
-        wheres = tuple(source.where for source in sources) if all(source.where for source in sources) else ()
+        wheres = tuple(source.where for source in sources if source.where)
         if not builtins and not wheres:
             return None
         code = b"".join((Path(__file__).parent / name).read_bytes() for name in _READERS)
@@ -38,7 +38,7 @@ class LabelCheck:
 
     def __call__(self, row: Row, notes: Notes) -> None:
         if self.wheres and not any(takes(where, row.values) for where in self.wheres):
-            notes.count("left out by the `where` of every source in reward.sources", row.origin)
+            notes.count("left out by every `where` in reward.sources", row.origin)
         for builtin, where, tests in self.builtins:
             if not takes(where, row.values):
                 continue

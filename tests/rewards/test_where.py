@@ -129,6 +129,8 @@ def test_mistakes_are_found_before_weights_load(mixture, source, message):
 
 
 def test_values_and_rows_that_are_left_over_get_a_word(mixture, caplog):
-    with closing(Inputs(mixture(SUMS | {"where": {"task": ["sums", "peoms"]}}), Mesh())) as inputs:
-        assert any(note.startswith("data.train: 2 rows left out by the `where` of every") for note in inputs.notes)
+    with closing(
+        Inputs(mixture(SUMS | {"where": {"task": ["sums", "peoms"]}}, {"builtin": "length"}), Mesh())
+    ) as inputs:
+        assert any(note.startswith("data.train: 2 rows left out by every `where`") for note in inputs.notes)
     assert "reward.sources.0.where takes no row whose task is 'peoms'." in caplog.text
