@@ -59,6 +59,9 @@ class OfferedTools:
             return self.schemas
         if own and self.schemas:
             names = names_of(self.schemas)
+            if not set(names) <= set(names_of(own)):
+                what = "that get more tools than their `tools` list; set rollout.tools_column=tools to offer only those"
+                notes.count(what, row.origin)
             if own := [tool for tool in own if function_of(tool)["name"] not in names]:
                 notes.count("whose `tools` offer one that rollout.tools lacks, so that calls of it fail", row.origin)
         return self.schemas + own

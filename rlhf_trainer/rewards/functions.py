@@ -147,7 +147,7 @@ class Native(Form):
         given = {
             "prompts": [deepcopy(sample.prompt.content) for sample in samples],
             "completions": [deepcopy(completion_of(sample)) for sample in samples],
-            "completion_ids": [list(sample.response_ids) for sample in samples],
+            "completion_ids": [s.response_ids[len(s.prompt.ids) - len(s.prompt_ids) :] for s in samples],  # no opening
         }
         log = _Log(len(samples))
         return log.added_to(read_batch(self._wait(self._call(self._cells(samples), given, state, log)), samples))

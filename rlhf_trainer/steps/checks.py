@@ -27,7 +27,7 @@ class Checks:
                 "has no prompt": not len(prompt),
                 "has a mask of another length than its response": len(mask) != len(response),
                 "has no action token": not mask.any(),
-                "is longer than rollout.max_new_tokens": len(response) - mask.argmax() > self.max_new_tokens,
+                "is longer than rollout.max_new_tokens": len(np.trim_zeros(mask, "f")) > self.max_new_tokens,
                 "has an id outside the vocabulary": ((ids < 0) | (ids >= self.vocabulary)).any(),
             }
             for problem in (problem for problem, found in problems.items() if found):

@@ -59,10 +59,12 @@ def _responses_cut_off(history: _History, config: Config) -> str | None:
     effect, remedy = "the reward sees unfinished text", " or reward.missing_eos_penalty"
     if config.loss.mask_truncated:
         effect, remedy = "they are left out of the actor's loss", ", or turn off loss.mask_truncated"
+    limit, key = f"{config.rollout.max_new_tokens} tokens", "rollout.max_new_tokens"
+    if turn := config.rollout.max_turn_tokens:
+        limit, key = f"{limit}, or of {turn} in one turn", f"{key} or rollout.max_turn_tokens"
     return (
         f"Most responses are cut off: {history.now('response_length/clip_ratio'):.0%} reach the limit of "
-        f"{config.rollout.max_new_tokens} tokens, so {effect}. Raise rollout.max_new_tokens, "
-        f"or end responses sooner with rollout.stop{remedy}."
+        f"{limit}, so {effect}. Raise {key}, or end responses sooner with rollout.stop{remedy}."
     )
 
 

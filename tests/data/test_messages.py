@@ -208,8 +208,9 @@ def test_text_that_a_template_writes_after_the_results_is_trained_without_them()
     ("own", "configured", "offered", "note"),
     [
         ([{"name": "a"}], None, "a", None),
-        ('[{"name": "a"}]', [{"name": "a"}, {"name": "b"}], "ab", None),
-        ([{"function": {"name": "c"}}], [{"name": "a"}], "ac", "rollout.tools lacks"),
+        ('[{"name": "a"}]', [{"name": "a"}, {"name": "b"}], "ab", "rollout.tools_column"),
+        ([{"name": "a"}], [{"name": "a"}], "a", None),
+        ([{"name": "a"}, {"function": {"name": "c"}}], [{"name": "a"}], "ac", "rollout.tools lacks"),
         (["hammer"], None, "", "no JSON schemas"),
         ([{"hammers": 2}], None, "", "no JSON schemas"),
     ],

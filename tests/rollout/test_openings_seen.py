@@ -8,8 +8,10 @@ from rlhf_trainer.parallel.exchange import Placement
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rollout.gathering import Share, gather_rollout
 from rlhf_trainer.run.inputs import Inputs
+from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.steps.checks import Checks
 from rlhf_trainer.tracking.typical import typical_rows
+from rlhf_trainer.types import Sample
 from tests.rollout.test_agents import Dealing, Opens, mine
 from tests.rollout.test_episodes import TOKENIZER, prompt
 from tests.support import interruptions
@@ -23,9 +25,9 @@ class Greets(Opens):
         return super().reset(" go")
 
 
-def native(prompts, completions):
+def native(prompts, completions, completion_ids):
     SEEN["native"] = prompts[0], [message["role"] for message in completions[0]]
-    return [0.0] * len(prompts)
+    return [[0.0] * len(ids) for ids in completion_ids]  # one for each action, or the run fails
 
 
 def openrlhf(queries, prompts):
@@ -68,6 +70,8 @@ def test_debug_checks_allow_for_the_prompt_that_a_group_could_not_share(play):
     Checks(True, len(TOKENIZER), 6).samples("gen", samples)
     with pytest.raises(RunError, match=r"is longer than rollout\.max_new_tokens"):
         Checks(True, len(TOKENIZER), 5).samples("gen", samples)
+    with pytest.raises(RunError, match="has no action token"):
+        Checks(True, len(TOKENIZER), 5).samples("gen", SampleBatch.of([Sample(0, [1], [], [])]))
 
 
 def test_the_summary_pairs_samples_that_had_the_same_opening(play):

@@ -23,6 +23,12 @@ FAILURES = [
     ("Entropy is collapsing", "loss.entropy_coef", {}, lambda step: {"actor/entropy": 4 * 0.8**step}),
     ("Most responses are cut off", "rollout.max_new_tokens", {}, lambda _: {"response_length/clip_ratio": 0.9}),
     (
+        "256 tokens, or of 9 in one turn",
+        "rollout.max_turn_tokens",
+        {"rollout": {"environment": "game.py:Game", "max_turn_tokens": 9}},
+        lambda _: {"response_length/clip_ratio": 0.9},
+    ),
+    (
         "left out of the actor's loss",
         "rollout.stop, or turn off loss.mask_truncated",
         {"loss": {"mask_truncated": True}},
