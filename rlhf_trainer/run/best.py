@@ -16,12 +16,16 @@ from rlhf_trainer.config import Config
 from rlhf_trainer.config.messages import did_you_mean
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.parallel.mesh import Mesh
+from rlhf_trainer.run.inputs import Inputs
 from rlhf_trainer.run.saving import Saver
 from rlhf_trainer.tracking.folder import RunFolder
 from rlhf_trainer.tracking.text import number
 from rlhf_trainer.types import Metrics
 
 RECORD = "best.json"
+_SAMPLING = {
+    "samples_per_prompt", "temperature", "top_k", "top_p", "stop", "max_new_tokens", "max_turn_tokens", "max_turns",
+}  # fmt: skip
 
 
 class _Record(BaseModel):
@@ -33,18 +37,21 @@ class _Record(BaseModel):
 class BestModel:
     """All ranks make it, after the run's log is open, and call each method."""
 
-    def __init__(self, config: Config, mesh: Mesh, saver: Saver, held_out: str, note: Callable[[str], None]) -> None:
-        """`held_out` is the fingerprint of data.eval."""
+    def __init__(self, config: Config, mesh: Mesh, saver: Saver, inputs: Inputs, note: Callable[[str], None]) -> None:
         assert config.checkpoint.best is not None
         self._goal, self._patience = config.checkpoint.best, config.eval.patience
         self._folder, self._mesh, self._saver, self._note = RunFolder(config.output_dir), mesh, saver, note
-        sampled = config.eval.model_dump(exclude={"every", "patience"}, exclude_defaults=True)
-        self._measure = self._goal.model_dump() | sampled | {"rows": held_out}
+        self._measure = self._goal.model_dump() | _conditions(config, inputs)
         self._best, self._since = write_on_main(self._folder.best, mesh, self._read)
 
     @property
     def out_of_patience(self) -> bool:
         return self._patience is not None and self._since >= self._patience
+
+    @property
+    def at_last_chance(self) -> bool:
+        """Whether the next evaluation may end the run."""
+        return self._since + 1 == self._patience
 
     def observe(self, step: int, metrics: Metrics) -> None:
         name, best = self._goal.metric, self._best
@@ -56,6 +63,8 @@ class BestModel:
             )
         sign = 1 if self._goal.mode == "max" else -1
         if value is not None and math.isfinite(value) and (best is None or sign * value > sign * best.value):
+            if best is None:  # only now, so that a mistaken setting can be taken back
+                write_on_main(self._folder.best, self._mesh, self._move_aside)
             record = _Record(step=step, value=value, measure=self._measure)
             self._saver.export(self._folder.best, {RECORD: record.model_dump_json(indent=2)})
             self._best, self._since = record, 0
@@ -69,14 +78,28 @@ class BestModel:
             self._note(f"Best model: {self._folder.best} (step {best.step}, {self._goal.metric} {number(best.value)})")
 
     def _read(self) -> tuple[_Record | None, int]:
-        folder = self._folder.best
-        if not folder.exists():
-            return None, 0
-        with suppress(FileNotFoundError, ValidationError):
-            best = _Record.model_validate_json((folder / RECORD).read_bytes())
+        with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
+            best = _Record.model_validate_json((self._folder.best / RECORD).read_bytes())
             if best.measure == self._measure:
                 later = [row for row in self._folder.read_metrics() if row["step"] > best.step]
                 return best, sum(any(name.startswith("eval/") for name in row) for row in later)
-        aside = folder.rename(next(path for n in count(1) if not (path := folder.with_name(f"best_{n}")).exists()))
-        self._note(f"{folder} was chosen by another metric, other rows or other eval settings. It is now {aside}.")
         return None, 0
+
+    def _move_aside(self) -> None:
+        if (folder := self._folder.best).exists():
+            aside = folder.rename(next(path for n in count(1) if not (path := folder.with_name(f"best_{n}")).exists()))
+            self._note(f"{folder} was chosen by another metric, or with other rows or settings. It is now {aside}.")
+
+
+def _conditions(config: Config, inputs: Inputs) -> dict[str, Any]:
+    """What an evaluation's numbers depend on beside the model. They hold no path and no secret."""
+    assert inputs.eval is not None
+    conditions: dict[str, Any] = {"rows": inputs.eval.fingerprint}
+    parts = [(config.eval, {"max_prompts", "pass_source"}), (config.preference, {"beta", "margin"})]
+    if inputs.rewards:
+        parts += [(config.eval_rollout, _SAMPLING), (config.reward, {"clip", "missing_eos_penalty", "length_penalty"})]
+        sources = inputs.rewards.settings
+        conditions["sources"] = {name: [sources[name].weight, sources[name].offset] for name in inputs.source_names}
+    for section, keys in parts:
+        conditions |= section.model_dump(include=keys, exclude_defaults=True)
+    return conditions

@@ -35,7 +35,7 @@ def run_steps(
     folder, best = RunFolder(config.output_dir), None
     rollout_files = RolloutWriter(folder, config.logging.rollouts_every, run.mesh.world)
     if config.checkpoint.best and data.eval:
-        best = BestModel(config, run.mesh, saver, data.eval.rows.fingerprint, log.note if log else lambda _: None)
+        best = BestModel(config, run.mesh, saver, run.inputs, log.note if log else lambda _: None)
     before: Sequence[Trajectory] | None = [] if data.eval else None  # held-out samples are shown only beside their like
     after: Sequence[Trajectory] = []
 
@@ -88,7 +88,8 @@ def run_steps(
             result = _timed_step(run, trainer, progress)
             last, metrics = finished(), result.metrics
             _check_scored(progress, metrics, config.rollout.prompts_per_step, last, log)
-            rollout = rollout_files.write_part(progress.step, result.lines, last=last)
+            may_end = last or bool(best and best.at_last_chance and evaluation_is_due())
+            rollout = rollout_files.write_part(progress.step, result.lines, last=may_end)
             before, after = result.examples if before is None else before, result.examples
             del result  # or two steps' tokens would be held at once
             if evaluation_is_due():

@@ -25,10 +25,11 @@ from rlhf_trainer.checkpoint.shard_files import ShardReader
 from rlhf_trainer.config import Config
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.errors import NoServer, RunError, UsageError
-from rlhf_trainer.learner.backend import STATE_KINDS
+from rlhf_trainer.learner.backend import STATE_KINDS, StateReader
 from rlhf_trainer.learner.learner import Learner
 from rlhf_trainer.learner.memory import Budgets
 from rlhf_trainer.learner.reference import MovingReference
+from rlhf_trainer.models.heads import VALUE_HEAD
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rollout.generated import GeneratedRollouts, PendingStep
 from rlhf_trainer.rollout.pending_files import PendingFiles, SavedStep, read_pending
@@ -112,7 +113,7 @@ class Saver:
             if role in state.updates:  # under allow_changes the critic may be new
                 files = ShardReader(checkpoint.path / role, checkpoint.format_version)
                 learner.value_head_updates = state.updates.get("value_head", 0) if role == "actor" else 0
-                learner.backend.restore(files.read, state.updates[role], learner.value_head_updates)
+                learner.backend.restore(_or_new_value_head(files), state.updates[role], learner.value_head_updates)
                 learner.updates, learner.moved = state.updates[role], state.moved[role]
                 learner.skipped_in_a_row = state.skipped_in_a_row[role]
         if self._reference and state.reference_updates is not None:
@@ -295,6 +296,12 @@ def saved_budgets(checkpoint: Checkpoint, config: Config, mesh: Mesh) -> Budgets
     state = SavedState(**checkpoint.state)
     alike = state.budgets_chosen_for == _memory_situation(config, mesh)
     return Budgets(**state.budgets) if alike and config.model.dtype == checkpoint.config.model.dtype else None
+
+
+def _or_new_value_head(files: ShardReader) -> StateReader:
+    """Under allow_changes a shared critic may be new. Its weights and moments then start at zero."""
+    new = {VALUE_HEAD} - files.names
+    return lambda kind, name, shard: torch.zeros(shard.local_shape) if name in new else files.read(kind, name, shard)
 
 
 def _keep_added_files(old: Path, new: Path) -> None:

@@ -49,22 +49,11 @@ class Orchestrator:
         self.rollouts.take_weights(version=step - 1)
         first_row = progress.position
         rollout, wait_for_scores = self.rollouts.collect(progress)
-        samples = rollout.samples
         check.rollout("gen", rollout)
-        models.actor.routing.follow(samples, rollout.routes)
-        old, entropy, shared_values = self._actor_pass(rollout, step)
-        batch = Experience(
-            samples,
-            sampler_logprobs=rollout.logprobs,
-            old_logprobs=old,
-            entropy=entropy,
-            ref_logprobs=self._ref_logprobs(samples, old),
-            teacher_logprobs=self._score("teacher", models.teacher, samples),
-            values=self._score("values", models.critic, samples) if models.critic else shared_values,
-        )
+        batch = self._experience(rollout, step)
         with stage("reward"):
             scores = wait_for_scores()
-            check.scores("reward", scores, samples)
+            check.scores("reward", scores, rollout.samples)
         drawn = (progress.position - first_row) * config.rollout.samples_per_prompt  # resampling keeps fewer
         progress.unscored_steps = progress.unscored_steps + 1 if scores.metrics.get("reward/unscored") == drawn else 0
 
@@ -77,31 +66,19 @@ class Orchestrator:
             check.experience("adv", batch)
 
         # Epochs of minibatch updates.
-        epochs, metrics = plan_epochs(batch, config.update, config.seed, step), dict(scores.metrics)
-        if models.critic:
-            with stage("update_critic"):
-                lr = learning_rate(config.critic.lr, config.optimizer, step)
-                critic_metrics = update_critic(models.critic, self._minibatches(batch, epochs), config.critic, lr)
-                metrics |= check.update("update_critic", critic_metrics)
-        if config.critic.shared or not self._actor_is_frozen(step):
-            with stage("update_actor"):
-                batch, actor_metrics = self._update_actor(batch, epochs, facts)
-                metrics |= check.update("update_actor", actor_metrics)
-        if batch.scored and old is not None and old is not rollout.logprobs:  # a pass of its own covers the whole step
-            metrics |= describe.step_mismatch(batch)
+        epochs = plan_epochs(batch, config.update, config.seed, step)
+        critic_metrics = self._update_critic(batch, epochs, step)
+        batch, actor_metrics = self._update_actor(batch, epochs, facts)
 
-        described = describe.lengths(rollout) | describe.rewards(batch, scores, reward_sums)
-        described |= describe.lag(rollout, step - 1) | describe.corrections(batch, config.loss)
-        if self.hooks.estimator or self.hooks.loss:
-            described |= facts.logged_means(models.actor.mesh.loss)
-        metrics = {"kl/coef": progress.beta} | described | metrics
-        if config.kl.target is not None and (kl := described.get("kl/sequence")) is not None:
+        # Metrics, and the next step's KL coefficient.
+        metrics = critic_metrics | actor_metrics | self._describe(rollout, batch, rewards, reward_sums, facts)
+        if config.kl.target is not None and (kl := metrics.get("kl/sequence")) is not None:
             progress.beta = adapt_beta(progress.beta, kl, config.kl.target, len(batch.scored), config.kl.horizon)
-        after = self._score("debug", models.actor, samples) if check.on and step == 1 else None
+        after = self._score("debug", models.actor, rollout.samples) if check.on and step == 1 else None
         lines = partial(
             rollout_lines, rollout, batch, rewards, epochs, after, self.data.tokenizer, models.actor.mesh.tp
         )
-        return StepResult(metrics, samples, lines, rollout.examples())
+        return StepResult(metrics, rollout.samples, lines, rollout.examples())
 
     def evaluate(self, step: int) -> Evaluation:
         return evaluate_policy(self.config, self.models, self.rollouts, self.data, step, self.pass_rates)
@@ -128,10 +105,25 @@ class Orchestrator:
             self.checks.per_action(stage, "the model's output", result, samples)
             return result
 
-    def _actor_pass(self, rollout: Rollout, step: int) -> tuple[Tensor | None, ...]:
+    def _experience(self, rollout: Rollout, step: int) -> Experience:
+        """Each model's numbers for the rollout, before any update."""
+        models, samples = self.models, rollout.samples
+        models.actor.routing.follow(samples, rollout.routes)
+        own = self._actor_pass(rollout, step)
+        return Experience(
+            samples,
+            sampler_logprobs=rollout.logprobs,
+            old_logprobs=own.get("logprobs"),
+            entropy=own.get("entropy"),
+            ref_logprobs=self._ref_logprobs(samples, own.get("logprobs")),
+            teacher_logprobs=self._score("teacher", models.teacher, samples),
+            values=self._score("values", models.critic, samples) if models.critic else own.get("values"),
+        )
+
+    def _actor_pass(self, rollout: Rollout, step: int) -> dict[str, Tensor]:
         """The old log-probs, the entropy and a shared critic's values, as far as they are needed before the update.
 
-        The log-probs are the sampler's, or None for the first pass of the update, or else from this pass.
+        The log-probs are the sampler's, or left to the first pass of the update, or else from this pass.
         """
         config, frozen = self.config, self._actor_is_frozen(step)
         exact = self.rollouts.exact_logprobs and rollout.version == step - 1 and config.loss.sampler_correction is None
@@ -148,7 +140,7 @@ class Orchestrator:
                 found |= self.models.actor.statistics(rollout.samples, self._temperature, names)
                 for name in names:
                     self.checks.per_action(stage, "the model's output", found[name], rollout.samples)
-        return tuple(map(found.get, wanted))
+        return found
 
     def _ref_logprobs(self, samples: SampleBatch, old: Tensor | None) -> Tensor | None:
         if old is None or not self._at_reference():
@@ -162,19 +154,46 @@ class Orchestrator:
             Minibatch(batch, chosen, aggregation, limit, self.models.actor.mesh.device) for chosen in chain(*epochs)
         )
 
+    def _update_critic(self, batch: Experience, epochs: Epochs, step: int) -> Metrics:
+        if self.models.critic is None:
+            return {}
+        with self.stage("update_critic"):
+            lr = learning_rate(self.config.critic.lr, self.config.optimizer, step)
+            metrics = update_critic(self.models.critic, self._minibatches(batch, epochs), self.config.critic, lr)
+            return self.checks.update("update_critic", metrics)
+
     def _update_actor(self, batch: Experience, epochs: Epochs, facts: StepFacts) -> tuple[Experience, Metrics]:
-        config, step = self.config, facts.step
+        """And a shared critic."""
+        config, actor, step = self.config, self.models.actor, facts.step
+        if self._actor_is_frozen(step) and not config.critic.shared:
+            return batch, {}
         custom = CustomLoss(self.hooks.loss, facts) if self.hooks.loss else None
         masked = {
             i for i, info in enumerate(facts.info) if config.loss.mask_truncated and info.finish_reason == "length"
         }
         settings = ActorSettings(config.loss, config.kl, self._temperature, custom, masked, config.update.max_kl)
-        minibatches = zip(self._minibatches(batch, epochs), cycle(self._ptx_terms(step, len(epochs[0]))))
         rates = Rates(
             None if self._actor_is_frozen(step) else learning_rate(config.optimizer.lr, config.optimizer, step),
             learning_rate(config.critic.lr, config.optimizer, step) if config.critic.shared else None,
         )
-        return update_actor(self.models.actor, batch, minibatches, settings, config.critic, rates, self._at_reference)
+        with self.stage("update_actor"):
+            minibatches = zip(self._minibatches(batch, epochs), cycle(self._ptx_terms(step, len(epochs[0]))))
+            batch, metrics = update_actor(actor, batch, minibatches, settings, config.critic, rates, self._at_reference)
+            return batch, self.checks.update("update_actor", metrics)
+
+    def _describe(
+        self, rollout: Rollout, batch: Experience, rewards: TokenRewards, reward_sums: Tensor, facts: StepFacts
+    ) -> Metrics:
+        """Collective."""
+        metrics = {"kl/coef": rewards.beta} | describe.lengths(rollout) | describe.lag(rollout, facts.step - 1)
+        metrics |= describe.rewards(batch, facts.scores, reward_sums) | facts.scores.metrics
+        metrics |= describe.corrections(batch, self.config.loss)
+        old = rewards.batch.old_logprobs  # as they were before the update
+        if batch.scored and old is not None and old is not rollout.logprobs:  # a pass of its own covers the whole step
+            metrics |= describe.step_mismatch(batch)
+        if self.hooks.estimator or self.hooks.loss:
+            metrics |= facts.logged_means(self.models.actor.mesh.loss)
+        return metrics
 
     def _ptx_terms(self, step: int, minibatches: int) -> list[LossTerm | None]:
         ptx = self.data.ptx

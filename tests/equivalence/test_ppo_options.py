@@ -2,6 +2,7 @@
 
 import pytest
 
+from rlhf_trainer.run.start import evaluate
 from tests.equivalence import patches
 from tests.support.runs import FULL_PPO, assert_matches_plain
 
@@ -84,6 +85,22 @@ def test_a_shared_critic_and_a_moving_reference_work_on_every_axis(lab, layout):
 def test_a_shared_critic_works_with_other_losses(lab, changes, layout):
     settings = SHARED | changes | {"loss.ptx_coef": 0.2, "data.ptx": lab.data}
     assert_matches_plain(lab.run(settings, patch=patches.observations, **layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gpt2", "gemma3", "granite"])
+def test_a_shared_critic_is_exported_from_other_architectures(lab, arch):
+    """With a tied head, with a vision tower, and with scaled logits."""
+    assert_matches_plain(lab.run({"model.name": lab.model(arch), "critic.shared": True, "critic.lr": 0.2}))
+
+
+@pytest.mark.slow
+def test_frozen_layers_and_added_tokens_are_synced_and_exported(lab):
+    settings = SHARED | {"model.freeze": ["*.layers.0.*"], "model.added_tokens": ["<new>"], "checkpoint.every": 4}
+    settings |= {"data.eval": lab.data}
+    run = lab.run(settings, dp=2)
+    assert [row["kl/sequence"] == 0 for row in run.metrics[3:]] == [True, False]
+    assert evaluate(run.config, str(run.folder / "final"))["eval/score/mean"] == run.metrics[4]["eval/score/mean"]
 
 
 @pytest.mark.slow

@@ -77,6 +77,14 @@ def test_a_run_is_that_of_the_cpu(lab, card_lab, arch, settings, layout):
     assert_same_run(card_lab.run(settings, patch=on_a_card, **layout), lab.run(settings))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, {"dp": 2, "offload": True}], ids=str)
+def test_a_shared_critic_and_a_moving_reference_are_those_of_the_cpu(lab, card_lab, layout):
+    options = {"critic.shared": True, "reference.sync_every": 2, "update.minibatches": 2, "update.max_kl": 1e-6}
+    settings = PPO | options | small(lab, "qwen3") | {"steps": 4, "critic.pretrain_steps": 1}
+    assert_same_run(card_lab.run(settings, patch=on_a_card, **layout), lab.run(settings))
+
+
 @pytest.mark.parametrize("card", [on_a_card, pytest.param(probed_card, marks=pytest.mark.slow)])
 def test_bfloat16_stays_near_float32(lab, card_lab, card):
     settings = GRPO | small(lab, "qwen3") | {"steps": 1}

@@ -1,10 +1,13 @@
 """best/ holds the model of the best evaluation, and patience ends a run, however often it is resumed."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
+from rlhf_trainer import UsageError
+from rlhf_trainer.tracking.folder import RunFolder
 from tests.support import interruptions as runs
 from tests.support.toy import TOY
 
@@ -14,6 +17,7 @@ SETTINGS = [
     "eval={every: 1, max_prompts: 1, patience: 3, max_new_tokens: 1}",
     "checkpoint.best={metric: eval/score/mean}",
     "optimizer.decay_steps=6",
+    "logging.rollouts_every=0",
 ]
 
 
@@ -21,13 +25,13 @@ class Stop(Exception):
     pass
 
 
-def train(folder, *overrides, stop_at=None):
-    """Each evaluation's score is replaced by its entry of `VALUES`."""
+def train(folder, *overrides, stop_at=None, values=VALUES):
+    """Each evaluation's score is replaced by its entry of `values`."""
     from rlhf_trainer.steps.orchestrator import Orchestrator
 
     def evaluate(trainer, step, sound=Orchestrator.evaluate):
         evaluation = sound(trainer, step)
-        evaluation.metrics["eval/score/mean"] = VALUES[step]
+        evaluation.metrics["eval/score/mean"] = values[step]
         return evaluation
 
     def stop(step, _):
@@ -54,6 +58,7 @@ def unbroken(tmp_path_factory):
 
 def test_the_run_stops_when_patience_ends_and_keeps_the_first_of_equal_bests(unbroken, tmp_path):
     assert (best_step(unbroken), evaluated(unbroken), runs.saved_steps(unbroken)) == (2, [0, 1, 2, 3, 4, 5], [4, 5])
+    assert RunFolder(unbroken).rollout_steps() == [1, 5]
     short = train(tmp_path, "steps=2", "checkpoint.best=null", "eval.patience=null")
     torch.testing.assert_close(runs.weights(unbroken / "best"), runs.weights(short / "final"), rtol=0, atol=0)
 
@@ -75,10 +80,26 @@ def test_a_resume_from_before_the_best_step_loses_neither(unbroken, tmp_path):
     assert (best_step(tmp_path), evaluated(tmp_path)) == (2, evaluated(unbroken))
 
 
-def test_a_best_model_by_another_measure_is_kept_aside(tmp_path):
-    train(tmp_path, "steps=2")
-    train(tmp_path, "steps=4", "checkpoint.best.mode=min")
-    assert best_step(tmp_path) == 3 and json.loads((tmp_path / "best_1" / "best.json").read_text())["step"] == 2
+@pytest.mark.parametrize(
+    "change",
+    [
+        "checkpoint.best.mode=min",
+        "reward.sources.0.weight=0.5",
+        pytest.param("rollout.temperature=0.5", marks=pytest.mark.slow),
+    ],
+)
+def test_a_best_model_by_another_measure_is_kept_aside(unbroken, tmp_path, change):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    patch = ["checkpoint.allow_changes=true", "eval.patience=9", change]
+    assert best_step(train(tmp_path, *patch, values=[*VALUES[:6], 2])) == 6
+    assert json.loads((tmp_path / "best_1" / "best.json").read_text())["step"] == 2
+
+
+def test_a_misspelt_metric_on_resuming_loses_nothing(unbroken, tmp_path):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(UsageError, match="Did you mean eval/score/mean"):
+        train(tmp_path, "checkpoint.best.metric=eval/score/maen")
+    assert best_step(tmp_path) == 2 and not (tmp_path / "best_1").exists()
 
 
 @pytest.mark.slow

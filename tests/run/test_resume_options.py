@@ -1,8 +1,11 @@
 """A run whose reference moves and whose critic is shared resumes exactly, and on another layout."""
 
+from unittest.mock import patch
+
 import pytest
 
-from tests.support.interruptions import assert_identical, assert_same_up_to_rounding, metrics, train
+from rlhf_trainer.steps.orchestrator import Orchestrator
+from tests.support.interruptions import assert_identical, assert_same_up_to_rounding, metrics, saved_steps, train
 
 OPTIONS = [
     "advantage={critic_lam: 1.0, lam: 0.5, length_alpha: 1.0}",
@@ -28,6 +31,29 @@ def test_it_resumes_exactly_before_and_after_a_sync(tmp_path, settings):
     for steps in (3, 4, 6):
         train(tmp_path / "resumed", *settings, f"steps={steps}")
     assert_identical(tmp_path / "resumed", unbroken)
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_after_its_sync_loses_nothing(tmp_path):
+    def fail_at_five(trainer, rollout, step, sound=Orchestrator._experience):
+        if step == 5:
+            raise ConnectionAbortedError
+        return sound(trainer, rollout, step)
+
+    settings = [*SHARED, "checkpoint.every=9"]
+    with patch.object(Orchestrator, "_experience", fail_at_five), pytest.raises(ConnectionAbortedError):
+        train(tmp_path / "resumed", *settings)
+    assert saved_steps(tmp_path / "resumed") == [4]
+    assert_identical(train(tmp_path / "resumed", *settings), train(tmp_path / "unbroken", *settings))
+
+
+def test_a_run_may_change_its_kind_of_critic_and_of_reference(tmp_path):
+    train(tmp_path, "steps=1", "optimizer.decay_steps=6")
+    train(tmp_path, *SHARED, "steps=3", "checkpoint.allow_changes=true")
+    train(tmp_path, "steps=4", "optimizer.decay_steps=6", "checkpoint.allow_changes=true")
+    rows = metrics(tmp_path)
+    assert [row["critic/values/max"] == row["critic/values/min"] == 0 for row in rows] == [True, True, False, True]
+    assert [row["kl/sequence"] == 0 for row in rows] == [True, False, True, False]
 
 
 @pytest.mark.slow

@@ -67,6 +67,12 @@ def test_weights_arrive_by_broadcast_a_layer_at_a_time(lab, serve, arch, layout)
     assert not list(run.folder.glob("served-*"))
 
 
+@pytest.mark.slow
+def test_a_shared_critic_stays_with_the_trainer(lab, serve):
+    options = {"algorithm": "ppo", "critic.shared": True, "critic.lr": 0.2, "reference.sync_every": 2}
+    assert_matches_plain(train(lab, [serve(lab.model())], options | {"steps": 4, "rollout.lag": 1}))
+
+
 def test_a_server_dies_in_a_broadcast_and_returns(lab, serve, caplog):
     def die(server, route, body):
         second = len(server.calls("/finish_weight_update")) == 1 and not died

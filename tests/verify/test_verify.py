@@ -98,6 +98,13 @@ def test_a_run_with_a_lag(write_config, ranks):
     assert code == 0 and "dp=1,tp=2: agrees" in output and " 0 wrong" in output, output
 
 
+@pytest.mark.slow
+def test_a_shared_critic_and_a_moving_reference(write_config, ranks):
+    config = write_config(critic={"shared": True, "lr": 0.01}, reference={"sync_every": 1})
+    code, output = ranks.run(2, run_verify, [config])[0]
+    assert code == 0 and "dp=1,tp=2: agrees" in output and "critic, step" in output, output
+
+
 def test_a_wrong_gradient_fails(write_config, ranks):
     code, output = ranks.run(2, run_verify, [write_config(), "--steps", "1"], unsummed_gradients)[0]
     assert code == 1 and "FAILED: dp=1,tp=2" in output
