@@ -186,7 +186,10 @@ def assert_matches_plain(run, adapter=None):
     if config.model.lora:  # as in final/
         trainer.actor = trainer.actor.merge_and_unload()
     for role, (first, final) in run.weights().items():
-        _assert_same_change(role, first, final, getattr(trainer, role).state_dict())
+        expected = getattr(trainer, role).state_dict()
+        if role == "critic" and config.critic.shared:  # the trunk, under the names that this architecture gives it
+            expected = trainer.actor.state_dict() | {"score.weight": expected["score.weight"]}
+        _assert_same_change(role, first, final, expected)
     return trainer
 
 
