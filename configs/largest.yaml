@@ -2,7 +2,7 @@
 # Each row begins the answer with "The largest is", so the model gives a number from the start. It has to learn which.
 # The set `six` has longer lists than any in training. largest/make.py wrote the rows.
 algorithm: grpo
-steps: 24
+steps: 20
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -1,5 +1,5 @@
 # The recipe `largest` with PPO, whose critic shares the actor's trunk.
-extends: largest
+extends: largest.yaml
 algorithm: ppo
 rollout: {prompts_per_step: 16, samples_per_prompt: 4}
 kl: {reward_coef: 0}
