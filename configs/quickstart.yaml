@@ -2,7 +2,7 @@
 # The classifier also likes an empty reply, so a second source pays for each of the first ten tokens.
 # The prompts are model-written openers crossed with subjects; the held-out ones share neither with the training ones.
 algorithm: ppo
-steps: 24
+steps: 26
 model:
   name: distilbert/distilgpt2
 data:
@@ -25,6 +25,6 @@ kl: {reward_coef: 0.02}
 advantage: {critic_lam: 1.0}
 update: {minibatches: 2}
 optimizer: {lr: 9.0e-5, schedule: linear, warmup_steps: 2}
-critic: {shared: true, lr: 4.0e-4, coef: 3, clip: 1.0}
+critic: {shared: true, lr: 7.0e-4, coef: 5, clip: 1.0}
 eval: {samples_per_prompt: 3}
 checkpoint: {every: 0}

@@ -66,6 +66,11 @@ class Trajectory(Sample):
     reward_extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`, for the rollout files
     routes: "ndarray | None" = field(default=None, compare=False)  # as in `Completion`, until it is gathered
 
+    @property
+    def total_score(self) -> float | None:
+        """With the per-token rewards, as the metrics count it."""
+        return None if self.score is None else self.score + sum(self.token_scores or ())
+
 
 @dataclass
 class Progress:

@@ -34,7 +34,7 @@ class Rollout:
     def examples(self) -> list[Trajectory]:
         """The first sample of each of this rank's groups: its prompt with any opening, and no response tokens."""
         firsts = (self.own[group[0]] for group in self.samples.by_group(list(self.own)))
-        return [Trajectory(s.group, s.prompt.ids, [], [], s.prompt, text=s.text, score=s.score) for s in firsts]
+        return [Trajectory(s.group, s.prompt.ids, [], [], s.prompt, text=s.text, score=s.total_score) for s in firsts]
 
 
 class Score(NamedTuple):

@@ -49,6 +49,9 @@ def evaluation_summary(metrics: Metrics) -> list[str]:
             for name in names
             if f"{scope}/{name}" in metrics
         ]
+        if len(sources := eval_names.source_means(metrics)) > 1:
+            own = [name for name in sources if f"{scope}/{name}" in metrics]
+            figures += [f"{name[len('reward/') : -len('/mean')]} {number(metrics[f'{scope}/{name}'])}" for name in own]
         if unscored := metrics.get(f"{scope}/unscored"):
             figures.append(f"unscored {number(unscored)}")
         lines.append(printable("  ".join([scope.ljust(max(map(len, scopes))), *figures])))

@@ -42,6 +42,11 @@ def test_a_lone_set_is_shown_once():
     assert evaluation_summary(metrics) == ["eval  loss 0.693  accuracy 0.5"]
 
 
+def test_several_sources_are_shown_apart():
+    metrics = {"eval/score/mean": 1.25, "eval/reward/format/mean": 1.0, "eval/reward/right/mean": 0.25}
+    assert evaluation_summary(metrics) == ["eval  score 1.25  format 1  right 0.25"]
+
+
 @pytest.mark.parametrize(
     ("options", "heading", "title", "response"),
     [
