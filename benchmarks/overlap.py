@@ -58,6 +58,7 @@ def compare(name, folder, settings, variants, core=None):
 def rewards(folder):
     """distilgpt2 under PPO with the built-in engine. The reward waits, as for a remote judge."""
     settings = ["quickstart", "eval.max_prompts=1", "rollout.prompts_per_step=4", "update.ppo_epochs=2"]
+    settings += ["rollout.max_new_tokens=24", "optimizer.lr=6e-5", "critic.shared=false", "critic.lr=5e-5"]
 
     def judge(seconds):
         source = {"function": "benchmarks.scorers:slow", "kwargs": {"seconds_each": seconds / 16}}
