@@ -126,4 +126,7 @@ class Display:
 
 def _prompt_text(sample: Trajectory) -> str:
     content = sample.prompt.content
-    return content if isinstance(content, str) else str(content[-1].get("content", ""))
+    if isinstance(content, str):
+        return content
+    begun = content[-1]["role"] == "assistant"  # such a turn says little without the question before it
+    return " ".join(str(message.get("content", "")) for message in content[-1 - begun :])

@@ -137,6 +137,11 @@ def test_the_shown_passes_are_in_proportion(closing_table):
     assert shown_scores(closing_table, pairs) == [(0, 0), (0, 0), (0, 1), (1, 1)]
 
 
+def test_a_begun_answer_is_shown_with_its_question(closing_table):
+    chat = [{"role": role, "content": f"{role}'s"} for role in ("system", "user", "assistant")]
+    assert any(row.endswith("| user's assistant's") for row in closing_table([], [sample(1, "", 1.0, chat)]))
+
+
 @pytest.mark.parametrize("debug", [False, True])
 def test_debug_traces_step_one_with_the_ratio(tmp_path, capsys, debug):
     log_steps(tmp_path, [1, 2], debug=debug, lines=[sample_line(new_logprobs=[-0.9, None, -0.5])])
