@@ -61,7 +61,7 @@ def _run_flags(config: Config, spec: ModelSpec, on_gpu: bool) -> list[str]:
     narrows = Sampling(rollout.temperature, rollout.top_k, rollout.top_p).narrows
     flags = ["--logprobs-mode", "raw_logprobs" if narrows else "processed_logprobs"]
     # The model's whole context may not fit a cache, and under longrope it would choose other frequencies.
-    tokens = config.data.max_prompt_tokens + rollout.max_new_tokens
+    tokens = config.data.max_prompt_tokens + max(rollout.max_new_tokens, config.eval_rollout.max_new_tokens)
     flags += ["--max-model-len", str(min(tokens, spec.context or tokens))]
     dtype = config.model.dtype
     if dtype == "auto" or (on_gpu and spec.lora):  # vLLM's adapter kernels have no float32

@@ -290,6 +290,12 @@ USUAL = "--tensor-parallel-size 1 --logprobs-mode processed_logprobs --max-model
             {"SERVER_GPUS": "8"},
             f"--tensor-parallel-size 2 --logprobs-mode raw_logprobs --max-model-len 50 --dtype bfloat16 {NCCL}",
         ),
+        (
+            "llama",
+            "gsm8k_grpo data.max_prompt_tokens=20 rollout.max_new_tokens=30 eval.max_new_tokens=70",
+            {"SERVER_GPUS": "0"},
+            "--tensor-parallel-size 1 --logprobs-mode processed_logprobs --max-model-len 90 --dtype float32",
+        ),
     ],
 )
 def test_the_flags_follow_the_recipe(lab, tmp_path, monkeypatch, arch, recipe, variables, expected):
