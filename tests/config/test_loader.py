@@ -88,7 +88,7 @@ def test_overrides(override, key, value):
         ("rollout.temprature=1", "unknown key rollout.temprature. Did you mean rollout.temperature?"),
         ("optimiser.lr=1", "unknown key optimiser. Did you mean optimizer?"),
         ("rollout.tp=2", "Did you mean parallel.tp?"),
-        ("data.max_new_tokens=2", "Did you mean rollout.max_new_tokens?"),
+        ("data.max_new_tokens=2", "Did you mean rollout.max_new_tokens or eval.max_new_tokens?"),
         ("learning_rate=1", "Did you mean critic.lr or optimizer.lr?"),
         ("reward.sources.0.wieght=1", "Did you mean reward.sources.0.weight?"),
         ("preference.zzz=1", "The keys here are: beta, margin."),

@@ -54,5 +54,5 @@ def test_an_observation_gains_no_space(words):
     assert words.convert_ids_to_tokens(plain) == ["b", "▁a"]
 
     words.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
-    ids = transcript(words).chat_observation([USER, BEGUN], 0, [{"role": "user", "content": "x<eos>y"}])
+    ids = transcript(words).chat_observation([USER, BEGUN], 0, [{"role": "user", "content": "x<eos>y"}], [])
     assert words.convert_ids_to_tokens(ids) == list(";x<eos>y;")

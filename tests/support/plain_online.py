@@ -94,8 +94,9 @@ class PlainOnline:
         sample["sampler_logprobs"] = torch.tensor([x for x in line["sampler_logprobs"] if x is not None]).double()
         sample["token_scores"] = torch.zeros(sum(line["action_mask"]), dtype=torch.float64)
         score, answered = 0.0, not reward.sources
+        completion = line["response_ids"][line["action_mask"].index(1) :]  # an opening belongs to the prompt
         for source in reward.sources:
-            (value,) = pkgutil.resolve_name(source.function)(completion_ids=[line["response_ids"]], **source.kwargs)
+            (value,) = pkgutil.resolve_name(source.function)(completion_ids=[completion], **source.kwargs)
             answered |= value is not None
             if isinstance(value, list):
                 sample["token_scores"] += source.weight * torch.tensor(value, dtype=torch.float64)
