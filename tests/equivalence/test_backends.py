@@ -33,8 +33,16 @@ def named(layout):
     return "-".join(f"{key}={value}" for key, value in layout.items() if key != "backend") or "fsdp"
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("stage", "tp"),
+    [
+        (0, 1),
+        (1, 1),
+        (2, 2),
+        (3, 2),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(0, 2), (1, 2), (2, 1), (3, 1)]),
+    ],
+)
 def test_a_batch_that_the_ranks_do_not_divide(lab, stage, tp):
     run = lab.compare_layout(FULL_PPO, memory=SMALL_MICROBATCHES, dp=2, tp=tp, **zero(stage))
     assert len(run.rollout(1)) == 5
@@ -73,6 +81,7 @@ def _train(config):
     train(config)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_across_backends(lab, ranks, tmp_path):
     """With a small ε the moments and the count of updates decide the step, so losing either would show."""
     unbroken = lab.run(FULL_PPO | {"steps": 4, "optimizer.eps": 1e-2, "optimizer.lr": 1e-2, "critic.lr": 1e-2})
