@@ -17,6 +17,11 @@ from rlhf_trainer.errors import UsageError
 _PASSED = "<python>"
 
 
+def callable_name(function: Callable[..., Any]) -> str:
+    inner = function.func if isinstance(function, partial) else function
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
 class PassedFunction(str):
     """A callable that stands in a config for a name. It is written down and compared as that name."""
 
@@ -24,8 +29,7 @@ class PassedFunction(str):
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "PassedFunction":
-        inner = function.func if isinstance(function, partial) else function
-        passed = cls(f"{_PASSED}:{getattr(inner, '__name__', type(inner).__name__)}")
+        passed = cls(f"{_PASSED}:{callable_name(function)}")
         passed.function = function
         return passed
 

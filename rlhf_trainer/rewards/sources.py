@@ -4,7 +4,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count
 from math import ceil
 from multiprocessing.pool import ThreadPool
@@ -23,7 +22,7 @@ from rlhf_trainer.rewards.runners import MainThread, Score, TrainerState
 from rlhf_trainer.rewards.secrets import Secrets
 from rlhf_trainer.rewards.workers import Workers, own_workers, share
 from rlhf_trainer.types import Trajectory
-from rlhf_trainer.usercode import load_object
+from rlhf_trainer.usercode import callable_name, load_object
 
 ENVIRONMENT = "environment"
 _UNLIMITED = 1 << 62
@@ -242,7 +241,4 @@ def name_sources(sources: Sequence[RewardSource], functions: Sequence[Callable[.
         return own or ("judge" if source.judge else "url")
 
     names = [source.name or unique(stem(source)) for source in sources]
-    for function in functions:
-        inner = function.func if isinstance(function, partial) else function
-        names.append(unique(getattr(inner, "__name__", type(inner).__name__).strip("<>")))
-    return names
+    return names + [unique(callable_name(function).strip("<>")) for function in functions]
