@@ -46,7 +46,8 @@ def without_secrets(data: dict[str, Any]) -> dict[str, Any]:
         source_without_secrets(source, f"REWARD_{index}") for index, source in enumerate(data["reward"]["sources"])
     ]
     files = {name: _free(data["data"][name], f"DATA_{name}") for name in ("train", "eval", "ptx")}
-    return data | {"data": data["data"] | files, "reward": data["reward"] | {"sources": sources}}
+    hooks = {name: data[name] | {"kwargs": _free(data[name]["kwargs"], name)} for name in ("advantage", "loss")}
+    return data | hooks | {"data": data["data"] | files, "reward": data["reward"] | {"sources": sources}}
 
 
 def scrub(text: str) -> str:
@@ -56,7 +57,7 @@ def scrub(text: str) -> str:
 
 def is_withheld(value: Any) -> bool:
     """Whether a written config has one of our references in the place of this value."""
-    return isinstance(value, str) and re.fullmatch(r"\$\{RLHF_(REWARD|DATA)_\w+\}", value) is not None
+    return isinstance(value, str) and re.fullmatch(r"\$\{RLHF_(REWARD|DATA|ADVANTAGE|LOSS)_\w+\}", value) is not None
 
 
 def source_without_secrets(source: dict[str, Any], name: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from rlhf_trainer.config import Config
 from rlhf_trainer.data.prepared import Prepared
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.parallel.mesh import Axis
+from rlhf_trainer.rewards.secrets import Secrets
 from rlhf_trainer.rollout.source import SampleInfo, Scores
 from rlhf_trainer.samples import Actions
 from rlhf_trainer.types import Metrics, Prompt
@@ -31,8 +32,9 @@ def _has_a_value(parameter: inspect.Parameter) -> bool:
 
 class Hook:
     def __init__(self, key: str, name: str, kwargs: Mapping[str, Any], offered: Sequence[str]) -> None:
-        self.title, self._function, self._kwargs = f"{key} {name}", load_object(name, key), kwargs
+        self.title, self._function = f"{key} {name}", load_object(name, key)
         signature, section = inspect.signature(self._function), key.partition(".")[0]
+        self._kwargs = Secrets().expand(kwargs, f"{section}.kwargs")
         parameters = signature.parameters
         # Such as `step=0.1`, which is the function's own setting.
         own = {name for name in _OPTIONAL if name in parameters and _has_a_value(parameters[name])}

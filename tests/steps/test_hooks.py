@@ -95,6 +95,38 @@ def test_python_may_pass_plain_callables_and_resume_with_them(tmp_path):
         train(load_config(tmp_path / "config.yaml"), rewards=[varied], dataset=[{"prompt": "one"}])
 
 
+def test_a_secret_argument_is_not_written_and_can_come_from_the_environment(tmp_path, monkeypatch):
+    given = []
+
+    def estimator(rewards, api_key):
+        given.append(api_key)
+        return rewards
+
+    def loss(logp, advantages, api_key):
+        given.append(api_key)
+        return -advantages * logp
+
+    def step(number, api_key):
+        settings = {
+            "steps": number,
+            "advantage": {"estimator": estimator, "kwargs": {"api_key": api_key}},
+            "loss": {"policy": loss, "kwargs": {"api_key": api_key}},
+            "rollout": {"prompts_per_step": 6, "max_new_tokens": 3},
+            "checkpoint": {"every": 1},
+        }
+        given.clear()
+        train_toy(tmp_path, settings, rewards=[varied])
+        assert len(given) > 1 and set(given) == {"sesame-1234"}
+        assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
+
+    step(1, "sesame-1234")
+    assert load_config(tmp_path / "config.yaml").loss.kwargs == {"api_key": "${RLHF_LOSS_API_KEY}"}
+    with pytest.raises(UsageError, match=r"advantage\.kwargs\.api_key uses the environment variable HOOK_KEY"):
+        step(2, "${HOOK_KEY}")
+    monkeypatch.setenv("HOOK_KEY", "sesame-1234")
+    step(2, "${HOOK_KEY}")
+
+
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
