@@ -90,7 +90,11 @@ class Rewards:
     def notes(self) -> list[str]:
         notes = []
         tags = [stop for stop in self.rollout.stop if stop.strip()]
-        readers = [name for name in self.called if self.settings[name].builtin in (None, "regex")]
+        readers = [
+            name
+            for name, source in self.called.items()
+            if source.reads_text and self.settings[name].builtin in (None, "regex")
+        ]
         if tags and readers:  # a reward that looks for a closing tag would silently never find it
             notes.append(
                 f"rollout.stop: the responses that {listing(readers)} will score end before the stop string "

@@ -16,13 +16,13 @@ from rlhf_trainer.errors import UsageError
 from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rewards.builtins import Builtin
 from rlhf_trainer.rewards.decoding import Decoder
-from rlhf_trainer.rewards.functions import PerSample, form_of
+from rlhf_trainer.rewards.functions import Native, PerSample, form_of
 from rlhf_trainer.rewards.outcomes import CallFailed, NoAnswer, Outcome
 from rlhf_trainer.rewards.runners import MainThread, Score, TrainerState
 from rlhf_trainer.rewards.secrets import Secrets
 from rlhf_trainer.rewards.workers import Workers, own_workers, share
 from rlhf_trainer.types import Trajectory
-from rlhf_trainer.usercode import callable_name, load_object
+from rlhf_trainer.usercode import accepted_arguments, callable_name, load_object
 
 ENVIRONMENT = "environment"
 _UNLIMITED = 1 << 62
@@ -45,6 +45,7 @@ class Source:
     has_workers: bool = False  # as many as reward.workers says
     secrets: Secrets = field(default_factory=Secrets)
     closers: Sequence[Callable[[], None]] = ()
+    reads_text: bool = True
     answered: list[Trajectory] = field(default_factory=list)  # the latest piece that it scored, in any step
 
     def score(
@@ -216,8 +217,11 @@ def open_source(
     sizes = (1, _UNLIMITED if form.is_async else 1) if isinstance(form, PerSample) else (_UNLIMITED, _UNLIMITED)
     if source.in_process and threading.current_thread() is threading.main_thread():
         call = MainThread(form.score, timeout_s, beat)
-        return Source(call, *sizes, form.check_columns, secrets=secrets, closers=[form.close])
-    return in_workers(form, sizes, several=not (form.is_async or source.in_process))
+        opened = Source(call, *sizes, form.check_columns, secrets=secrets, closers=[form.close])
+    else:
+        opened = in_workers(form, sizes, several=not (form.is_async or source.in_process))
+    opened.reads_text = not isinstance(form, Native) or bool(accepted_arguments(function, {"completions": None}))
+    return opened
 
 
 def name_sources(sources: Sequence[RewardSource], functions: Sequence[Callable[..., Any]]) -> list[str]:

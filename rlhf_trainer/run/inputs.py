@@ -86,6 +86,8 @@ class Inputs:
         for title, own in self.datasets.eval.sets.items() if self.datasets.eval else ():
             if not own:
                 self.notes.append(f"Warning: no row of the set {title} of data.eval is left, so it has no metrics.")
+        if any(source.weight is not None for source in data.eval or ()):
+            self.notes.append("Warning: a weight in data.eval has no effect, since every held-out row counts once.")
         # Resampling uses up epochs in fewer steps than this.
         self.planned_steps = config.steps or (config.epochs or 1) * self.datasets.train.per_epoch
 

@@ -64,6 +64,8 @@ def test_a_tag_that_functions_will_miss_is_named():
     assert "that 'lambda' will score end before the stop string ('</a>')" in note
     with open_rewards(lambda completions: [0], **stops("\n")) as rewards:
         assert rewards.notes == []
+    with open_rewards(lambda completion_ids: [0], **stops("</a>")) as rewards:
+        assert rewards.notes == []
 
 
 def test_strict_gsm8k_is_refused_where_it_could_never_score():
