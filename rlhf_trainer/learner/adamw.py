@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from rlhf_trainer.learner.backend import Rates, StateKind
+from rlhf_trainer.learner.backend import Rates, StateKind, Updates
 from rlhf_trainer.learner.settings import Training
 from rlhf_trainer.models.heads import VALUE_HEAD
 from rlhf_trainer.parallel.mesh import Mesh
@@ -23,20 +23,20 @@ class ShardedAdamW:
             "exp_avg": {name: torch.zeros_like(weight) for name, weight in weights.items()},
             "exp_avg_sq": {name: torch.zeros_like(weight) for name, weight in weights.items()},
         }
-        self.updates = [0, 0]  # of each part, as in `Rates`
 
     @torch.no_grad()
-    def step(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], rates: Rates) -> float:
+    def step(
+        self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], rates: Rates, earlier: Updates
+    ) -> float:
         """Collective. Returns the gradient's norm; if that is not finite, nothing is updated."""
         parts = {name: int(name == VALUE_HEAD) for name, gradient in gradients.items() if gradient.numel()}
         counted = [name for name, part in parts.items() if rates[part] is not None and name in self._counted]
         squares = sum_of_squares([gradients[name] for name in counted])
         norm = math.sqrt(self._mesh.world.sum_(squares.to(self._mesh.device)).item())
         for part, lr in enumerate(rates):
-            if lr is not None and math.isfinite(norm):
-                if own := {name: gradients[name] for name in parts if parts[name] == part}:
-                    self._update(weights, own, lr, norm, self.updates[part])
-                self.updates[part] += 1
+            own = {name: gradients[name] for name in parts if parts[name] == part}
+            if own and lr is not None and math.isfinite(norm):
+                self._update(weights, own, lr, norm, earlier[part])
         return norm
 
     def _update(

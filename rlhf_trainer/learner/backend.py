@@ -27,6 +27,13 @@ class Rates(NamedTuple):
     value_head: float | None = None  # of a shared critic
 
 
+class Updates(NamedTuple):
+    """The optimizer steps that each part has taken."""
+
+    model: int = 0
+    value_head: int = 0
+
+
 @dataclass(frozen=True)
 class StatePiece:
     """A part of a trained parameter, with its float32 master weights and moments as views of the live ones."""
@@ -44,6 +51,7 @@ class Backend(ABC):
     """Shards one network over the mesh's `shard` axis. Every method but `state` is collective."""
 
     changes = 0  # optimizer steps that have changed the state, or may have begun to
+    updates = Updates()
 
     def score(self, microbatches: Sequence[Microbatch]) -> list[Any]:
         """Each micro-batch's outputs."""
@@ -67,6 +75,8 @@ class Backend(ABC):
         self.changes += 1
         norm = self.step(rates)
         self.changes -= not math.isfinite(norm) or rates == Rates(None)
+        if math.isfinite(norm):
+            self.updates = Updates(*(done + (lr is not None) for done, lr in zip(self.updates, rates, strict=True)))
         return norm
 
     @abstractmethod
@@ -89,8 +99,8 @@ class Backend(ABC):
         """This rank's part of the state. All ranks' owned pieces have each value once between them."""
 
     @abstractmethod
-    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
-        """Set the state as it was after so many optimizer steps, reading only the pieces that `state` gives."""
+    def restore(self, read: StateReader) -> None:
+        """Set the weights and moments, reading only the pieces that `state` gives."""
 
     def master_weights(self) -> Iterator[StatePiece]:
         """Of each trained parameter at least the part that FSDP would leave to this rank."""

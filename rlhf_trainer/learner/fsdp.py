@@ -109,7 +109,7 @@ class FsdpBackend(Backend):
         return gradients
 
     def step(self, rates: Rates) -> float:
-        norm = self._optimizer.step(self._local_weights(), self.gradients(), rates)
+        norm = self._optimizer.step(self._local_weights(), self.gradients(), rates, self.updates)
         for parameter in self._trained.values():
             parameter.grad = None
         return norm
@@ -139,8 +139,7 @@ class FsdpBackend(Backend):
                 yield StatePiece(name, shard, {"weight": weight})
 
     @torch.no_grad()
-    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
-        self._optimizer.updates = [updates, value_head_updates]
+    def restore(self, read: StateReader) -> None:
         for piece in self.state():
             piece.load(read)
 

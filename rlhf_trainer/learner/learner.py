@@ -179,10 +179,13 @@ class Learner(Scorer):
         else:
             backend = fsdp_backend(execution)(network, weights, execution, training)
         super().__init__(network, backend, execution)
-        self.updates = self.value_head_updates = 0
         self.skipped_in_a_row = 0
         self.moved = False  # while False, the weights are exactly those that were loaded
         self._decays = training.weight_decay > 0
+
+    @property
+    def updates(self) -> int:
+        return self.backend.updates.model
 
     def update(self, terms: Sequence[LossTerm], lr: float) -> Update:
         """One optimizer step on the sum of the terms."""
@@ -213,9 +216,7 @@ class Learner(Scorer):
         """Returns the gradient's norm; if that is not finite, the update is skipped."""
         norm = self.backend.apply(rates)
         applied = math.isfinite(norm)
-        self.value_head_updates += applied and rates.value_head is not None
         if applied and rates.model is not None:
-            self.updates += 1
             self.moved |= norm > 0 or self._decays
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:

@@ -141,7 +141,7 @@ class DeepSpeedBackend(Backend):
         def update() -> None:
             nonlocal norm
             gradients = {name: p.of(p.master.grad) for name, p in self._pieces.items() if p.master.grad is not None}
-            norm = self._optimizer.step(self._masters, gradients, rates)
+            norm = self._optimizer.step(self._masters, gradients, rates, self.updates)
 
         self._handover.on_step = update
         self._engine.step()
@@ -167,8 +167,7 @@ class DeepSpeedBackend(Backend):
                 yield StatePiece(name, shard, tensors)
 
     @torch.no_grad()
-    def restore(self, read: StateReader, updates: int, value_head_updates: int = 0) -> None:
-        self._optimizer.updates = [updates, value_head_updates]
+    def restore(self, read: StateReader) -> None:
         self._engine.empty_partition_cache()
         for own in self.state():
             own.load(read)

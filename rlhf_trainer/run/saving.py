@@ -25,7 +25,7 @@ from rlhf_trainer.checkpoint.shard_files import ShardReader
 from rlhf_trainer.config import Config
 from rlhf_trainer.data.tokenizer import Tokenizer
 from rlhf_trainer.errors import NoServer, RunError, UsageError
-from rlhf_trainer.learner.backend import STATE_KINDS, StateReader
+from rlhf_trainer.learner.backend import STATE_KINDS, StateReader, Updates
 from rlhf_trainer.learner.learner import Learner
 from rlhf_trainer.learner.memory import Budgets
 from rlhf_trainer.learner.reference import MovingReference
@@ -112,10 +112,10 @@ class Saver:
         for role, learner in self._learners.items():
             if role in state.updates:  # under allow_changes the critic may be new
                 files = ShardReader(checkpoint.path / role, checkpoint.format_version)
-                learner.value_head_updates = state.updates.get("value_head", 0) if role == "actor" else 0
-                learner.backend.restore(_or_new_value_head(files), state.updates[role], learner.value_head_updates)
-                learner.updates, learner.moved = state.updates[role], state.moved[role]
-                learner.skipped_in_a_row = state.skipped_in_a_row[role]
+                head_updates = state.updates.get("value_head", 0) if role == "actor" else 0
+                learner.backend.restore(_or_new_value_head(files))
+                learner.backend.updates = Updates(state.updates[role], head_updates)
+                learner.moved, learner.skipped_in_a_row = state.moved[role], state.skipped_in_a_row[role]
         if self._reference and state.reference_updates is not None:
             files = ShardReader(checkpoint.path / "reference", checkpoint.format_version)
             for piece in self._reference.state():
@@ -240,7 +240,7 @@ class Saver:
         return [learner.backend.changes for learner in self._learners.values()]
 
     def _state(self, progress: Progress) -> SavedState:
-        learners, head_updates = self._learners, self._learners["actor"].value_head_updates
+        learners, head_updates = self._learners, self._learners["actor"].backend.updates.value_head
         return SavedState(
             position=progress.position,
             beta=progress.beta,

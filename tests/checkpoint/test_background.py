@@ -35,7 +35,7 @@ def saver_for(folder, model, mesh):
 
 
 def fill(learner, value):
-    learner.backend.restore(lambda kind, name, shard: torch.full(shard.local_shape, value), 0)
+    learner.backend.restore(lambda kind, name, shard: torch.full(shard.local_shape, value))
 
 
 def before_each_write(action):

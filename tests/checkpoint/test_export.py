@@ -33,7 +33,7 @@ def saver_for(folder, model, algorithm="sft", lora=None, tokenizer=None):
     )
     learner = load_learner(config, Mesh(), 16)
     if lora:
-        learner.backend.restore(lambda kind, name, shard: 0.1 * torch.randn(shard.local_shape), 0)
+        learner.backend.restore(lambda kind, name, shard: 0.1 * torch.randn(shard.local_shape))
     return Saver({"actor": learner}, tokenizer or tiny_tokenizer(), "", Budgets(16, 16), config, Mesh())
 
 

@@ -60,7 +60,7 @@ def save_and_restore(model, layout, folder, earlier):
     config = Config.model_validate({"model": {"name": model, "dtype": "float32"}, "parallel": layout})
     with open_mesh(config.parallel.tp, 240) as mesh:
         learner = load_learner(config, mesh, 16)
-        learner.backend.restore(numbered, 1)
+        learner.backend.restore(numbered)
         files = LearnerFiles({"actor": learner}, tiny_tokenizer(), STATE_KINDS)
         if mesh.is_main:
             files.write_shared(folder)
@@ -69,9 +69,9 @@ def save_and_restore(model, layout, folder, earlier):
         mesh.world.barrier()
         reads = []
         for source in (earlier, folder):
-            learner.backend.restore(lambda kind, name, shard: torch.zeros(shard.local_shape), 0)
+            learner.backend.restore(lambda kind, name, shard: torch.zeros(shard.local_shape))
             with mock.patch.object(shard_files, "read_box", wraps=read_box) as spy:
-                learner.backend.restore(ShardReader(source / "actor", 2).read, 1)
+                learner.backend.restore(ShardReader(source / "actor", 2).read)
             for piece in learner.backend.state():
                 assert all(torch.equal(t, numbered(k, piece.name, piece.shard)) for k, t in piece.tensors.items())
             for name, weight in learner.backend.weights().items():
