@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -32,9 +33,21 @@ def language_model_class(hf_config: Any) -> Any:
     return AutoModelForImageTextToText if is_wrapper(hf_config) else AutoModelForCausalLM
 
 
+class _NothingDrawn(TorchFunctionMode):
+    """Drawing a weight that has no values changes nothing, and takes most of the time to build a model."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", None) in ("normal_", "uniform_", "kaiming_uniform_"):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return function(*args, **kwargs)
+
+
 def empty_model(hf_config: Any, trust_remote_code: bool, kind: Any = None, **options: Any) -> Any:
     """With a copy of the config and no weights, but with its buffers. `kind` is one of transformers' Auto classes."""
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), _NothingDrawn():
         return (kind or language_model_class(hf_config)).from_config(
             deepcopy(hf_config), dtype=torch.float32, trust_remote_code=trust_remote_code, **options
         )

@@ -8,12 +8,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf_trainer import UsageError
 from rlhf_trainer.learner.learner import Scorer
 from rlhf_trainer.learner.settings import Execution
 from rlhf_trainer.models import reading
+from rlhf_trainer.models.architecture import empty_model, language_model_class
 from rlhf_trainer.models.network import Network
 from rlhf_trainer.models.proof import find_abilities
 from rlhf_trainer.models.reading import read_spec
@@ -23,7 +24,7 @@ from rlhf_trainer.samples import SampleBatch
 from rlhf_trainer.types import Sample
 from tests.models.test_models import edited
 from tests.rewards.test_models import sample, scored
-from tests.support.models import EOS, VOCABULARY, tiny_tokenizer
+from tests.support.models import ARCHITECTURES, DENSE, EOS, HYBRIDS, MIXTURES, VOCABULARY, WRAPPERS, tiny_tokenizer
 
 IDS = [256, *b"a lazy dog", EOS]
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -198,3 +199,12 @@ def test_a_random_model_keeps_the_buffers_that_its_code_gives_it(tiny_model):
     ((name, shard),) = network.stored_buffers().items()
     network.get_buffer(name).fill_(2.0)
     assert InitialWeights(network)(name, shard).tolist() == [2.0] * 6
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, *DENSE, *MIXTURES, *HYBRIDS, *WRAPPERS])
+def test_an_empty_model_has_the_shapes_and_buffers_of_a_whole_one(tiny_model, arch):
+    config = AutoConfig.from_pretrained(tiny_model(arch))
+    empty, whole = empty_model(config, False), language_model_class(config).from_config(config, dtype=torch.float32)
+    assert all(parameter.is_meta for parameter in empty.parameters())
+    assert {n: x.shape for n, x in empty.state_dict().items()} == {n: x.shape for n, x in whole.state_dict().items()}
+    torch.testing.assert_close(dict(empty.named_buffers()), dict(whole.named_buffers()), rtol=0, atol=0)
