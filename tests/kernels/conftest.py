@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -6,6 +8,8 @@ class TritonModule(pytest.Module):
 
     def collect(self):
         pytest.importorskip("triton", reason="needs Triton, which comes with torch's CUDA builds for Linux")
+        if os.environ["TRITON_INTERPRET"] == "1":
+            import tests.support.interpreter  # noqa: F401
         return super().collect()
 
 

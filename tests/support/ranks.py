@@ -1,5 +1,6 @@
 """Real processes for distributed tests, kept between calls because importing torch takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -92,7 +93,9 @@ def _port():
 
 def _serve(pipe):
     import torch
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+    gc.freeze()  # so that a collection looks only at what the jobs have made
     while True:
         try:
             environment, folder, sys.path[:], job = pipe.recv()
@@ -110,6 +113,9 @@ def _serve(pipe):
             reply = pickle.dumps((None, _portable(error), traceback.format_exc()))
         sys.stdout.flush()
         pipe.send_bytes(reply)
+        # A process group's thread polls until the group is freed, and DTensor's cache would keep hundreds alive.
+        _clear_sharding_prop_cache()
+        gc.collect()
 
 
 def _portable(error):
