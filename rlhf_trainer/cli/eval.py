@@ -1,5 +1,6 @@
 """`rlhf-trainer eval`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def command(
 
     if checked.rollout.servers and is_first_process():
         say("eval uses the built-in engine, and leaves the weights of rollout.servers alone.")
-    metrics = evaluate(checked, model, samples)
+    metrics = evaluate(checked, model, samples, lambda text: say(text, sys.stderr) if is_first_process() else None)
     if is_first_process():
         width = max(map(len, metrics), default=0)
         for name, value in metrics.items():

@@ -62,6 +62,11 @@ def _evaluation(config: Config) -> Iterator[str]:
         yield f"data.eval: the title {title} is taken. Give each set a title of its own."
     if (best := config.checkpoint.best) and not best.metric.startswith("eval/"):
         yield f"checkpoint.best.metric is {best.metric}. Name a metric of the evaluation, such as eval/score/mean."
+    if best and config.reference.sync_every and (config.algorithm == "dpo" or best.metric.endswith("/kl/sequence")):
+        yield (
+            f"{best.metric} is measured against the reference, so its values before and after a sync cannot be "
+            "compared. Remove checkpoint.best or reference.sync_every."
+        )
     if config.eval.patience and config.data.eval and not (best and config.eval.every):
         yield "eval.patience counts evaluations since the best one. Set both checkpoint.best and eval.every."
 

@@ -1,6 +1,7 @@
 """Every config key but the rewards', with its type, default and meaning."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -88,8 +89,14 @@ class DataSource(Section):
 RESERVED_TITLES = ("reward",)  # such a set's metrics could have the names of a source's
 
 
+def _fit_for_metrics(title: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]*", title):
+        raise ValueError("must begin with a letter or digit, and may also have spaces, _, . and -")
+    return title
+
+
 class EvalSet(DataSource):
-    title: Annotated[str, Field(pattern=r"^\w[\w .-]*$")] | None = None
+    title: Annotated[str, AfterValidator(_fit_for_metrics)] | None = None
     """The set's name in the metrics; by default the file's stem or the hub name's last part."""
 
 

@@ -88,6 +88,8 @@ def _named(key: str, value: Any, name: str) -> Any:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()
     if words.endswith("headers") and isinstance(value, Mapping):
         return _headers(value, name)
+    if words == "token" and isinstance(value, int) and _is_ordinary(words, value):  # a token's id
+        return value
     doubtful = _DOUBTFUL_NAME.search(words) and not _HARMLESS_NAME.search(words) and not _is_ordinary(words, value)
     return _hide(value, name) if doubtful or _SECRET_NAME.search(words) else _free(value, name)
 

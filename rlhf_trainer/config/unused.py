@@ -85,6 +85,8 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
         yield "critic", f"the estimator {estimator} has no critic", "algorithm advantage.estimator"
         keys = "advantage.lam advantage.critic_lam advantage.length_alpha"
         yield keys, "only the estimator gae uses it", "algorithm advantage.estimator"
+    if c.advantage.lam == 1:
+        yield "advantage.length_alpha", "it can only raise advantage.lam, which is 1", "advantage.lam"
     if c.critic.shared:
         yield "critic.name", "critic.shared puts a new value head on the actor", "critic.shared"
     else:

@@ -41,9 +41,9 @@ def check_where(
                     break
         if columns:
             check_columns(columns)
-    if not complete:
-        return []
     present = list(dict.fromkeys(column for rows in sets for column in rows.columns))
+    if not complete:  # the source may be for the other data
+        return [f"{key}.where takes none of these rows. Their columns: {listing(present)}."] * (len(unmet) == wished)
     for column in where:
         if not has_column(present, column):
             raise UsageError(f"{key}.where names the column {column!r}, but the data has only: {listing(present)}.")

@@ -21,6 +21,7 @@ from rlhf_trainer.parallel.mesh import Mesh
 from rlhf_trainer.rewards import LabelCheck, Rewards
 from rlhf_trainer.rewards.sources import ENVIRONMENT
 from rlhf_trainer.rollout.episodes import Episodes
+from rlhf_trainer.run import eval_notes
 from rlhf_trainer.run.specs import check_parallel, read_run_spec, read_specs, read_tokenizer
 from rlhf_trainer.steps.base import Datasets
 from rlhf_trainer.steps.hooks import Hooks
@@ -83,11 +84,7 @@ class Inputs:
             HeldOut(self.eval, data.eval or (), size, config.eval.max_prompts) if self.eval else None,
             Batches(self.ptx, size, derive_seed(config.seed, "ptx"), data.shuffle) if self.ptx else None,
         )
-        for title, own in self.datasets.eval.sets.items() if self.datasets.eval else ():
-            if not own:
-                self.notes.append(f"Warning: no row of the set {title} of data.eval is left, so it has no metrics.")
-        if any(source.weight is not None for source in data.eval or ()):
-            self.notes.append("Warning: a weight in data.eval has no effect, since every held-out row counts once.")
+        self.notes += eval_notes.on_sets(config, self.datasets.eval) if self.datasets.eval else ()
         # Resampling uses up epochs in fewer steps than this.
         self.planned_steps = config.steps or (config.epochs or 1) * self.datasets.train.per_epoch
 
@@ -116,6 +113,13 @@ class Inputs:
         except UsageError:
             self.close()
             raise
+        if self.eval and self.rewards and self.has_pass_rates:
+            self.notes += eval_notes.on_pass_rates(config, {n: self.rewards.settings[n] for n in self.source_names})
+        if config.reference.sync_every == 1 and not config.offline:
+            self.notes.append(
+                "Warning: with reference.sync_every=1 each step begins at a KL of 0. So kl.reward_coef has no effect, "
+                "and kl.loss_coef has one only after a step's first update."
+            )
 
     def close(self) -> None:
         if self.rewards:
@@ -125,6 +129,12 @@ class Inputs:
     def source_names(self) -> list[str]:
         names = self.rewards.settings if self.rewards else ()
         return [name for name in names if name != ENVIRONMENT or self._config.rollout.environment]
+
+    @property
+    def has_pass_rates(self) -> bool:
+        """A model's score has no pass mark, unless the user says so."""
+        config = self._config
+        return bool(config.eval.pass_sources or config.rollout.environment or (self.rewards and self.rewards.called))
 
     def _check_pass_sources(self) -> None:
         for name in self._config.eval.pass_sources:

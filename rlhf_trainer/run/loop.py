@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
 from rlhf_trainer.errors import RunError
 from rlhf_trainer.parallel.mesh import Mesh
+from rlhf_trainer.run import eval_notes
 from rlhf_trainer.run.best import BestModel
 from rlhf_trainer.run.performance import performance_metrics
 from rlhf_trainer.run.saving import Saver
@@ -34,8 +36,9 @@ def run_steps(
     config, supervisor, data = run.config, run.supervisor, run.inputs.datasets
     folder, best = RunFolder(config.output_dir), None
     rollout_files = RolloutWriter(folder, config.logging.rollouts_every, run.mesh.world)
+    note_once: Callable[[str], None] = cache(log.note) if log else lambda _: None
     if config.checkpoint.best and data.eval:
-        best = BestModel(config, run.mesh, saver, run.inputs, log.note if log else lambda _: None)
+        best = BestModel(config, run.mesh, saver, run.inputs, note_once)
     before: Sequence[Trajectory] | None = [] if data.eval else None  # held-out samples are shown only beside their like
     after: Sequence[Trajectory] = []
 
@@ -51,6 +54,8 @@ def run_steps(
         with supervisor.stage("eval"):
             evaluation = trainer.evaluate(progress.step)
             save_samples(evaluation, folder.rollout_file(progress.step, held_out=True), run.mesh, supervisor)
+        for note in eval_notes.on_result(config, evaluation.metrics):
+            note_once(note)
         if best:
             with supervisor.stage("export"):
                 best.observe(progress.step, evaluation.metrics)

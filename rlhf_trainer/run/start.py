@@ -19,7 +19,7 @@ from rlhf_trainer.learner.memory import choose_budgets
 from rlhf_trainer.models.spec import ModelSpecs
 from rlhf_trainer.parallel.launcher import shutdown_notes
 from rlhf_trainer.parallel.mesh import Mesh, launched_processes, open_mesh
-from rlhf_trainer.run import saving
+from rlhf_trainer.run import eval_notes, saving
 from rlhf_trainer.run.blank_rows import blank_row_notes
 from rlhf_trainer.run.fast_paths import choose_fast_paths
 from rlhf_trainer.run.inputs import Inputs
@@ -112,7 +112,9 @@ def train(
     return Path(config.output_dir)
 
 
-def evaluate(config: Config, model: str | None = None, samples: Path | None = None) -> Metrics:
+def evaluate(
+    config: Config, model: str | None = None, samples: Path | None = None, note: Callable[[str], None] = lambda _: None
+) -> Metrics:
     """The metrics of `model` on `data.eval`, with the reference that training began with. `samples` is a file to write.
 
     The config has passed its rules.
@@ -120,11 +122,16 @@ def evaluate(config: Config, model: str | None = None, samples: Path | None = No
     config = without_servers(config)
     with started(config, (), None, evaluated=model or config.model.name) as (mesh, supervisor, inputs):
         with supervisor.stage("load"):
-            trainer = make_trainer(load_run(config, mesh, supervisor, inputs))
+            run = load_run(config, mesh, supervisor, inputs)
+            trainer = make_trainer(run)
+            for text in dict.fromkeys([*inputs.notes, *run.notes]):
+                note(text)
         with supervisor.stage("eval"):
             evaluation = trainer.evaluate(0)
             if samples:
                 save_samples(evaluation, samples, mesh, supervisor)
+            for text in eval_notes.on_result(config, evaluation.metrics):
+                note(text)
             return evaluation.metrics
 
 

@@ -118,5 +118,5 @@ def make_trainer(run: Run, rollouts: RolloutSource | None = None, *, debug: bool
         replace(checks, max_new_tokens=config.rollout.max_new_tokens),
         inputs.hooks,
         inputs.source_names,
-        pass_rates=bool(inputs.rewards.called or config.rollout.environment),
+        pass_rates=inputs.has_pass_rates,
     )

@@ -34,8 +34,7 @@ def evaluate_policy(
         lines += eval_lines(rollout, ref, title, first_line, data.tokenizer, models.actor.mesh.tp)
         examples += rollout.examples()
 
-    sources = config.eval.pass_sources
-    describe = partial(describe_attempts, pass_sources=sources if sources or pass_rates else None)
+    describe = partial(describe_attempts, pass_sources=config.eval.pass_sources if pass_rates else None)
     return Evaluation(pooled_and_by_set(by_set, describe), lines, examples)
 
 

@@ -97,7 +97,10 @@ class StepFacts:
 
     def logger(self, section: str) -> Callable[[str, Any], None]:
         def log_metric(name: str, value: Any) -> None:
-            values = torch.as_tensor(value).detach().to("cpu", torch.float64)
+            try:
+                values = torch.as_tensor(value).detach().to("cpu", torch.float64)
+            except (TypeError, ValueError, RuntimeError):
+                raise UsageError(f"log_metric takes numbers, and {name!r} is a {type(value).__name__}.") from None
             self._logged[f"{section}/{name}"] += torch.stack([values.sum(), values.new_tensor(values.numel())])
 
         return log_metric

@@ -39,7 +39,7 @@ class Orchestrator:
     checks: Checks
     hooks: Hooks
     sources: Sequence[str]  # the names of the reward sources
-    pass_rates: bool  # False where all scores are models', which have no pass mark
+    pass_rates: bool
 
     def step(self, progress: Progress) -> StepResult:
         config, models, stage, check, step = self.config, self.models, self.stage, self.checks, progress.step

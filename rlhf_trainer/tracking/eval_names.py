@@ -18,6 +18,10 @@ def set_scopes(names: Collection[str]) -> list[str]:
     return list(dict.fromkeys(match[1] for name in names if (match := _OF_EVERY_SET.fullmatch(name))))
 
 
+def is_unscored(names: Collection[str], scope: str) -> bool:
+    return f"{scope}/unscored" in names and f"{scope}/score/mean" not in names
+
+
 def scopes(names: Collection[str]) -> list[str]:
     """The prefixes worth showing. A lone set's figures are the pooled ones."""
     sets = set_scopes(names)

@@ -10,6 +10,7 @@ from rlhf_trainer.config.rules import check_rules
 BASE = {"model": {"name": "a/b"}, "data": {"train": "rows.jsonl"}}
 REWARD = "reward.sources.0.builtin=length"
 SERVER = "rollout.servers.0=http://host:8000"
+SYNCED = "data.eval=x.jsonl reference.sync_every=4"
 
 
 def check(settings, **supplied):
@@ -22,6 +23,7 @@ def check(settings, **supplied):
         ("critic.lr=0.1", "algorithm=grpo", ""),
         ("critic.name=a/c", "advantage.estimator=f.py:g", ""),
         ("advantage.lam=0.5", "algorithm=reinforce_pp", ""),
+        ("advantage.length_alpha=0.05", "advantage.lam=1", ""),
         ("advantage.gamma=0.5", "algorithm=rloo", "algorithm=reinforce_pp"),
         ("advantage.gamma=0.5", "advantage.estimator=f.py:g", ""),
         ("advantage.whiten=false", "algorithm=reinforce_pp", ""),
@@ -99,6 +101,12 @@ def test_online_and_offline_keys_do_not_mix(setting, idle, active):
         ("data.train=null", "data.train is required"),
         ("data.eval=[]", "data.eval is an empty list"),
         ("data.train.1.path=b.csv data.train.1.weight=1", "Only some sources of data.train have a weight"),
+        (
+            "data.eval.0.path=x data.eval.0.title=HumanEval+",
+            "data.eval.0.title must begin with a letter or digit, and may",
+        ),
+        (f"{SYNCED} checkpoint.best.metric=eval/x/kl/sequence", "measured against the reference"),
+        (f"{SYNCED} algorithm=dpo reward.sources=[] checkpoint.best.metric=eval/accuracy", "against the reference"),
         ("reward.sources=[]", "ppo needs a reward"),
         ("algorithm=grpo rollout.samples_per_prompt=1", "grpo compares the samples of a prompt"),
         ("advantage.estimator=rloo", "rloo compares the samples of a prompt"),

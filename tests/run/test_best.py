@@ -32,6 +32,8 @@ def train(folder, *overrides, stop_at=None, values=VALUES):
     def evaluate(trainer, step, sound=Orchestrator.evaluate):
         evaluation = sound(trainer, step)
         evaluation.metrics["eval/score/mean"] = values[step]
+        if values[step] is None:
+            del evaluation.metrics["eval/score/mean"]
         return evaluation
 
     def stop(step, _):
@@ -85,6 +87,7 @@ def test_a_resume_from_before_the_best_step_loses_neither(unbroken, tmp_path):
     [
         "checkpoint.best.mode=min",
         "reward.sources.0.weight=0.5",
+        "reward.sources.0.where={prompt: [after one comes, after two comes]}",
         pytest.param("rollout.temperature=0.5", marks=pytest.mark.slow),
     ],
 )
@@ -93,6 +96,27 @@ def test_a_best_model_by_another_measure_is_kept_aside(unbroken, tmp_path, chang
     patch = ["checkpoint.allow_changes=true", "eval.patience=9", change]
     assert best_step(train(tmp_path, *patch, values=[*VALUES[:6], 2])) == 6
     assert json.loads((tmp_path / "best_1" / "best.json").read_text())["step"] == 2
+
+
+def test_a_source_that_is_only_called_otherwise_keeps_the_best(unbroken, tmp_path):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    assert best_step(train(tmp_path, "eval.patience=9", "reward.sources.0.in_process=true", values=[2] * 7)) == 2
+
+
+@pytest.mark.parametrize("stop_at", [None, 2])
+def test_patience_waits_for_a_frozen_actor(tmp_path, stop_at):
+    settings, values = ["critic.pretrain_steps=3", "eval.patience=2"], [1] * 7
+    if stop_at:
+        with pytest.raises(Stop):
+            train(tmp_path, *settings, stop_at=stop_at, values=values)
+    assert evaluated(train(tmp_path, *settings, values=values)) == [0, 1, 2, 3, 4, 5]
+
+
+def test_an_evaluation_without_scores_is_waited_out(tmp_path, capsys):
+    values = [None, None, 1]
+    assert not (train(tmp_path, "steps=1", values=values) / "best").exists()
+    assert "No best model" in capsys.readouterr().out
+    assert best_step(train(tmp_path, "steps=2", values=values)) == 2
 
 
 def test_a_misspelt_metric_on_resuming_loses_nothing(unbroken, tmp_path):

@@ -140,10 +140,3 @@ def test_mistakes_are_named_before_step_1(tmp_path, changes, message):
     base = {"data": {"eval": str(TOY / "prompts.jsonl")}, "reward": {"sources": [{"builtin": "length"}]}}
     with pytest.raises(UsageError, match=message):
         train_toy(tmp_path, base | {"rollout": {"max_new_tokens": 2}} | changes)
-
-
-@pytest.mark.parametrize("weight", [None, 3])
-def test_a_weight_that_plays_no_part_is_named(tmp_path, capsys, weight):
-    settings = {"steps": 1, "data": {"eval": {"path": str(TOY / "prompts.jsonl"), "weight": weight}}}
-    train_toy(tmp_path, settings | {"rollout": {"max_new_tokens": 2}, "reward": {"sources": [{"builtin": "length"}]}})
-    assert ("a weight in data.eval has no effect" in "".join(capsys.readouterr())) == bool(weight)

@@ -127,6 +127,13 @@ def test_a_secret_argument_is_not_written_and_can_come_from_the_environment(tmp_
     step(2, "${HOOK_KEY}")
 
 
+def test_a_token_id_is_no_secret_and_text_is_no_metric(tmp_path):
+    loss = {"policy": lambda logp, log_metric, token: log_metric("kind", "text") or logp, "kwargs": {"token": 5}}
+    with pytest.raises(UsageError, match="log_metric takes numbers, and 'kind' is a str"):
+        train_toy(tmp_path, {"loss": loss, "rollout": {"max_new_tokens": 3}}, rewards=[varied])
+    assert load_config(tmp_path / "config.yaml").loss.kwargs == {"token": 5}
+
+
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
