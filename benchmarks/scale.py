@@ -37,6 +37,8 @@ from rlhf_trainer import train
 from rlhf_trainer.learner import learner
 from rlhf_trainer.learner.backend import Backend
 from rlhf_trainer.parallel.vocab import TokenStatistics
+from rlhf_trainer.rollout import generated, samplers
+from rlhf_trainer.rollout.gathering import gather_rollout
 from rlhf_trainer.run import wiring
 from rlhf_trainer.steps.orchestrator import Orchestrator
 from rlhf_trainer.tracking.log import RunLog
@@ -73,10 +75,10 @@ class RandomEngine:
         pass
 
 
-class RandomBackend:
+class RandomBackend(Backend):
     """The real loss and its gradient, on made-up outputs."""
 
-    accumulate, apply, changes = Backend.accumulate, Backend.apply, 0
+    weights = state = restore = None  # the run ends before it saves
 
     def __init__(self, network, *_):
         self._scores = network.spec.head == "score"
@@ -149,11 +151,18 @@ def measure(folder: Path, samples: int, tokens: int, ranks: int, join: bool) -> 
             real_join(parts)
             result["join_seconds"] = time.perf_counter() - began
 
+    def gather(share, placement, version):
+        placements.append(placement)
+        return gather_rollout(share, placement, version)
+
+    placements = []  # asked which samples they hold, the fake ranks would all name those of this one
     real_join, real_log_step = RolloutParts.join, RunLog.step
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     with (
         mock.patch.object(wiring, "Engine", RandomEngine),
         mock.patch.object(learner, "FsdpBackend", RandomBackend),
+        mock.patch.object(samplers, "gather_rollout", gather),
+        mock.patch.object(generated, "Placement", lambda *_: placements[-1]),
         mock.patch.object(Orchestrator, "step", step),
         mock.patch.object(RolloutParts, "join", join_parts),
         mock.patch.object(RunLog, "step", log_step),

@@ -2,10 +2,7 @@ import json
 import subprocess
 import sys
 
-import pytest
 
-
-@pytest.mark.slow
 def test_the_scale_benchmark_runs_at_a_toy_size():
     command = [sys.executable, "-m", "benchmarks.scale", "--samples=64", "--tokens=16", "--ranks=4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
