@@ -4,6 +4,7 @@ Mixing them with the host's tensors raises, launches and waits are counted, and 
 captured on the memory that they used then. It shows nothing about speed, streams, memory or NCCL.
 """
 
+import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
@@ -83,21 +84,27 @@ class Graph:
                     output.copy_(value)
 
 
+class _Now(threading.local):
+    """Each thread's own: those that try a miniature's shards would leave each other's settings behind."""
+
+    def __init__(self):
+        self.target, self.pretending = None, True
+
+
 class Card(TorchDispatchMode):
     """`counts` has the `launches`, the host's `waits` for the device, and the graphs' `captures` and `replays`."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
-        self._target = self._graph = None
-        self._pretending = True
+        self._graph, self._now = None, _Now()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, inputs, kind = kwargs or {}, _tensors((args, kwargs)), operation.overloadpacket
         if any(type(x) not in (Tensor, torch.nn.Parameter) for x in inputs):
             return operation(*args, **kwargs)
         places = {_place(x) for x in inputs if x.dim() or _place(x) != CPU}
-        place = self._target or (CUDA if CUDA in places else CPU if CPU in map(_place, inputs) else _EITHER)
+        place = self._now.target or (CUDA if CUDA in places else CPU if CPU in map(_place, inputs) else _EITHER)
         if {CPU, CUDA} <= places | {place}:
             self._cross(operation, args, kwargs)
         masked = kind is aten.index and any(x.dtype == torch.bool for x in inputs[1:])
@@ -125,7 +132,7 @@ class Card(TorchDispatchMode):
                 self._wait(operation)
         elif kind in _INDEXING and _place(args[0]) == CUDA:
             self._wait(operation)  # the indices are copied over
-        elif self._target is None:
+        elif self._now.target is None:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got cuda and cpu")
 
     def _wait(self, what):
@@ -135,11 +142,11 @@ class Card(TorchDispatchMode):
 
     @contextmanager
     def aside(self):
-        with patch.object(self, "_pretending", False):
+        with patch.object(self._now, "pretending", False):
             yield
 
     def device_of(self, tensor):
-        return CUDA if self._pretending and _place(tensor) == CUDA else _real_device(tensor)
+        return CUDA if self._now.pretending and _place(tensor) == CUDA else _real_device(tensor)
 
     def placing(self, make, default):
         """A function of torch that takes a `device`."""
@@ -149,13 +156,13 @@ class Card(TorchDispatchMode):
             options.pop("pin_memory", None)
             given = None if device is None else torch.device(device)
             device = given or default
-            if device is None or device.type not in ("cpu", "cuda") or not self._pretending:
+            if device is None or device.type not in ("cpu", "cuda") or not self._now.pretending:
                 with DisableTorchFunction():
                     return make(*args, device=given, **options)
             target = CUDA if device.type == "cuda" else CPU
             if target == CUDA and "tensor" in make.__name__:
                 return self.move(make(*args, device=CPU, **options), CUDA)
-            with patch.object(self, "_target", target), DisableTorchFunction() if given else nullcontext():
+            with patch.object(self._now, "target", target), DisableTorchFunction() if given else nullcontext():
                 return make(*args, device=given and CPU, **options)
 
         return placed
@@ -166,7 +173,7 @@ class Card(TorchDispatchMode):
         device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **options)
         target = {"cuda": CUDA, "cpu": CPU}.get(device and device.type)
         crosses = target is not None and target != tensor.device
-        with patch.object(self, "_target", target) if crosses else nullcontext(), DisableTorchFunction():
+        with patch.object(self._now, "target", target) if crosses else nullcontext(), DisableTorchFunction():
             arguments = (CPU if target else device, dtype, non_blocking, copy or crosses)
             return torch._C.TensorBase.to(tensor, *arguments, memory_format=layout or torch.preserve_format)
 
