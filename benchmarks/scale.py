@@ -36,6 +36,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from rlhf_trainer import train
 from rlhf_trainer.learner import learner
 from rlhf_trainer.learner.backend import Backend
+from rlhf_trainer.parallel.exchange import Placement
 from rlhf_trainer.parallel.vocab import TokenStatistics
 from rlhf_trainer.rollout import generated, samplers
 from rlhf_trainer.rollout.gathering import gather_rollout
@@ -96,6 +97,13 @@ class RandomBackend(Backend):
         return 1.0
 
 
+class OwnGroups(Placement):
+    """The fake ranks' samples would all join this rank's groups."""
+
+    def gather(self, items):
+        return [(index // GROUP, info) for index, (_, info) in enumerate(super().gather(items))]
+
+
 def first_word(completions):
     return [float(int(text.split()[0][1:]) % 2) for text in completions]
 
@@ -153,7 +161,9 @@ def measure(folder: Path, samples: int, tokens: int, ranks: int, join: bool) -> 
 
     def gather(share, placement, version):
         placements.append(placement)
-        return gather_rollout(share, placement, version)
+        rollout = gather_rollout(share, OwnGroups(**vars(placement)), version)
+        assert len(rollout.samples.by_group()) == samples // GROUP
+        return rollout
 
     placements = []  # asked which samples they hold, the fake ranks would all name those of this one
     real_join, real_log_step = RolloutParts.join, RunLog.step
