@@ -20,5 +20,5 @@ reward:
     - {builtin: regex, pattern: '^ \d\d$', name: format, weight: 0}  # only measured
 kl: {loss_coef: 0}
 optimizer: {lr: 3.0e-5, schedule: linear, warmup_steps: 3}
-eval: {temperature: 0}
+eval: {temperature: 0, pass_source: correct}
 checkpoint: {every: 0}
