@@ -14,6 +14,7 @@ from rlhf_trainer.types import Metrics
 
 # Dense bfloat16, from the data sheets, by a part of the name that the driver gives. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+_CUDA_MATRIX_SIZE = 4096  # large enough to keep a card busy
 
 
 def performance_metrics(run: Run, result: StepResult, seconds: float) -> Metrics:
@@ -50,7 +51,7 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float | None:
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype, many_rows: bool = False) -> float:
     """The FLOP/s of a square matrix product as the run computes it, measured once: the best of a few."""
-    size = 4096 if device.type == "cuda" else 768 if dtype == torch.float32 else 128
+    size = _CUDA_MATRIX_SIZE if device.type == "cuda" else 768 if dtype == torch.float32 else 128
     matrix = torch.linspace(-1, 1, size * size, device=device).sin().view(size, size).to(dtype)
     best = float("inf")
     for _ in range(4):

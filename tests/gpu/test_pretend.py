@@ -13,7 +13,7 @@ from rlhf_trainer.generation import paged_runner
 from rlhf_trainer.generation.model import InferenceModel
 from rlhf_trainer.generation.sampler import Sampling
 from rlhf_trainer.parallel.mesh import open_mesh
-from rlhf_trainer.run import fast_paths
+from rlhf_trainer.run import fast_paths, performance
 from rlhf_trainer.steps import objectives
 from rlhf_trainer.verify import layouts
 from rlhf_trainer.verify.replay import record_steps
@@ -51,7 +51,8 @@ def probed_card():
 
     os.environ["LOCAL_RANK"] = "0"
     strict = patch.object(fast_paths, "_problem", lambda name, probe, device: probe())  # no path may fall back
-    with pretend_cuda() as card, patch.object(paged_runner, "_SMALLEST_BATCH", 1), strict:
+    quick = patch.object(performance, "_CUDA_MATRIX_SIZE", 64)  # in bfloat16, a card's size takes some CPUs minutes
+    with pretend_cuda() as card, patch.object(paged_runner, "_SMALLEST_BATCH", 1), strict, quick:
         yield card
 
 
