@@ -17,7 +17,6 @@ from rlhf_trainer.checkpoint.folders import write_on_main
 from rlhf_trainer.checkpoint.settings import MAY_DIFFER
 from rlhf_trainer.config import Config
 from rlhf_trainer.config.loader import public_dict
-from rlhf_trainer.config.messages import did_you_mean
 from rlhf_trainer.config.rewards import RewardSource
 from rlhf_trainer.errors import UsageError
 from rlhf_trainer.parallel.mesh import Mesh
@@ -67,8 +66,8 @@ class BestModel:
         scope = next((scope for scope in set_scopes(metrics) if name.startswith(f"{scope}/")), POOLED)
         if value is None and best is None and not is_unscored(metrics, scope):
             raise UsageError(
-                f"checkpoint.best.metric is {name}, which the evaluation did not give.{did_you_mean(name, metrics)} "
-                f"It gave: {', '.join(metrics)}."
+                f"checkpoint.best.metric is {name}, which the evaluation did not give: too few of its samples have a "
+                f"value for it. It gave: {', '.join(metrics)}."
             )
         sign = 1 if self._goal.mode == "max" else -1
         if value is not None and math.isfinite(value) and (best is None or sign * value > sign * best.value):

@@ -24,7 +24,9 @@ from rlhf_trainer.rollout.episodes import Episodes
 from rlhf_trainer.run import eval_notes
 from rlhf_trainer.run.specs import check_parallel, read_run_spec, read_specs, read_tokenizer
 from rlhf_trainer.steps.base import Datasets
+from rlhf_trainer.steps.eval_metrics import possible_names
 from rlhf_trainer.steps.hooks import Hooks
+from rlhf_trainer.tracking.eval_names import POOLED
 from rlhf_trainer.types import derive_seed
 
 
@@ -110,6 +112,8 @@ class Inputs:
             if self.rewards:
                 self.rewards.check_rows([rows for rows in (self.train, self.eval) if rows], complete=not evaluated)
             self._check_pass_sources()
+            if self.eval and not evaluated:
+                self._check_best_metric()
         except UsageError:
             self.close()
             raise
@@ -135,6 +139,26 @@ class Inputs:
         """A model's score has no pass mark, unless the user says so."""
         config = self._config
         return bool(config.eval.pass_sources or config.rollout.environment or (self.rewards and self.rewards.called))
+
+    def eval_metric_names(self) -> list[str]:
+        """All that an evaluation may give."""
+        assert self.datasets.eval is not None
+        config, sampling = self._config, self._config.eval_rollout
+        if config.offline:
+            names = ["loss"] if config.algorithm == "sft" else ["loss", "accuracy", "margin"]
+        else:
+            passing = config.eval.pass_sources if self.has_pass_rates else None
+            has_kl = config.needs_reference and sampling.temperature > 0
+            names = possible_names(self.source_names, sampling.samples_per_prompt, passing, has_kl)
+        scopes = [POOLED, *(f"{POOLED}/{title}" for title, rows in self.datasets.eval.sets.items() if rows)]
+        return [f"{scope}/{name}" for scope in scopes for name in names]
+
+    def _check_best_metric(self) -> None:
+        if (best := self._config.checkpoint.best) and best.metric not in (known := self.eval_metric_names()):
+            raise UsageError(
+                f"checkpoint.best.metric: the evaluation has no metric {best.metric}."
+                f"{did_you_mean(best.metric, known)} It has: {', '.join(known)}."
+            )
 
     def _check_pass_sources(self) -> None:
         for name in self._config.eval.pass_sources:

@@ -51,6 +51,14 @@ def describe_attempts(groups: Sequence[Sequence[Attempt]], pass_sources: Sequenc
     }
 
 
+def possible_names(
+    sources: Sequence[str], samples_per_prompt: int, pass_sources: Sequence[str] | None, has_kl: bool
+) -> list[str]:
+    """What `describe_attempts` gives if every source rates every sample."""
+    attempt = Attempt(Score(0.0, 0.0, sources=dict.fromkeys(sources, 0.0)), 0, False, 0.0 if has_kl else None)
+    return list(describe_attempts([[attempt] * samples_per_prompt] * 2, pass_sources))
+
+
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a pass; of all, if there are fewer."""
     k = min(k, samples)

@@ -132,7 +132,7 @@ def test_default_titles_are_distinct_and_fit_in_a_metrics_name():
         ({"eval": {"patience": 2, "every": 1}}, "Set both checkpoint.best and eval.every"),
         ({"checkpoint": {"best": {"metric": "kl/sequence"}}}, "Name a metric of the evaluation"),
         ({"checkpoint": {"best": {"metric": "eval/loss"}}}, "Add mode: min"),
-        ({"checkpoint": {"best": {"metric": "eval/pass1"}}}, "did not give. Did you mean eval/pass@1"),
+        ({"checkpoint": {"best": {"metric": "eval/pass1"}}}, "no metric eval/pass1. Did you mean eval/pass@1"),
         ({"data": {"eval": [{"path": "a", "title": "x"}, {"path": "b", "title": "x"}]}}, "the title x is taken"),
     ],
 )
