@@ -6,7 +6,6 @@ python benchmarks/memory.py [state] [flat] [vocabulary] [batch] [estimate]
 import gc
 import json
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -34,6 +33,7 @@ def run_rank(job: dict) -> None:
     import psutil
 
     from rlhf_trainer import Config, train
+    from rlhf_trainer.checkpoint.host_memory import peak_bytes
     from rlhf_trainer.learner.layouts import Planner
     from rlhf_trainer.parallel.grid import Grid
     from rlhf_trainer.run.specs import memory_settings, read_specs
@@ -47,7 +47,7 @@ def run_rank(job: dict) -> None:
 
     train(config, callbacks=[probe])
     if os.environ["RANK"] == "0":
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = peak_bytes()
         last = steps[config.steps]["metrics"]
         ranks = int(os.environ["WORLD_SIZE"])
         planner = Planner(memory_settings(config), read_specs(config), ranks, int(last["prompt_length/max"]))

@@ -14,7 +14,6 @@ the temporary folder, so it is done only with --join, and is reported as join_se
 import argparse
 import json
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -34,6 +33,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from rlhf_trainer import train
+from rlhf_trainer.checkpoint.host_memory import peak_bytes
 from rlhf_trainer.learner import learner
 from rlhf_trainer.learner.backend import Backend
 from rlhf_trainer.parallel.exchange import Placement
@@ -182,8 +182,7 @@ def measure(folder: Path, samples: int, tokens: int, ranks: int, join: bool) -> 
     ):
         rows = [{"prompt": " ".join(f"w{id}" for id in prompt)} for prompt in ids]
         train(config, rewards=[first_word], dataset=rows)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return result | {"host_gb": peak / GB}
+    return result | {"host_gb": peak_bytes() / GB}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -16,13 +16,17 @@ _USABLE = 0.5  # of the free memory; the files pass through the page cache too
 
 def snapshot_fits(own_bytes: int, world: Axis) -> bool:
     """Collective, so that all ranks decide alike."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    next_step = max(peak - psutil.Process().memory_info().rss, 0)  # it will take again what the earlier ones took
+    next_step = max(peak_bytes() - psutil.Process().memory_info().rss, 0)  # as much again as the earlier ones took
     ranks = world.gather_objects((socket.gethostname(), own_bytes + next_step, free_bytes()))
     needed: Counter[str] = Counter()
     for host, wanted, _ in ranks:
         needed[host] += wanted
     return all(needed[host] <= _USABLE * free for host, _, free in ranks)
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def free_bytes() -> int:

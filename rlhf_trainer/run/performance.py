@@ -1,12 +1,11 @@
 """The metrics of time, throughput and memory."""
 
-import resource
-import sys
 import time
 from functools import cache
 
 import torch
 
+from rlhf_trainer.checkpoint.host_memory import peak_bytes
 from rlhf_trainer.kernels.many_rows import multiply
 from rlhf_trainer.run.wiring import Run
 from rlhf_trainer.steps.base import StepResult
@@ -62,6 +61,4 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, many_rows: bool = Fals
 
 
 def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_bytes()
