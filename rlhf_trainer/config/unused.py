@@ -126,9 +126,6 @@ def _idle_online(c: Config) -> Iterator[tuple[str, str, str]]:
     if not c.rollout.tools and c.rollout.environment is None:
         keys = "rollout.max_turns rollout.max_turn_tokens"
         yield keys, "there are no tools and no environment", "rollout.tools rollout.environment"
-    if (c.rollout.max_turn_tokens or 0) >= (budget := max(c.rollout.max_new_tokens, c.eval.max_new_tokens or 0)):
-        reason = f"max_new_tokens already limits a whole episode to {budget} tokens"
-        yield "rollout.max_turn_tokens", reason, "rollout.max_new_tokens eval.max_new_tokens"
     if c.loss.sampler_correction is None:
         deciders = "loss.sampler_correction rollout.lag rollout.servers"
         yield "loss.sampler_level loss.sampler_mask", "there is no loss.sampler_correction", deciders

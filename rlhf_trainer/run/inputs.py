@@ -124,6 +124,12 @@ class Inputs:
                 "Warning: with reference.sync_every=1 each step begins at a KL of 0. So kl.reward_coef has no effect, "
                 "and kl.loss_coef has one only after a step's first update."
             )
+        budget = max(config.rollout.max_new_tokens, config.eval_rollout.max_new_tokens)
+        if (config.rollout.max_turn_tokens or 0) >= budget:
+            self.notes.append(
+                "Warning: rollout.max_turn_tokens has no effect, since max_new_tokens limits a whole episode to "
+                f"{budget} tokens."
+            )
 
     def close(self) -> None:
         if self.rewards:

@@ -10,7 +10,6 @@ from rlhf_trainer.config.rules import check_rules
 BASE = {"model": {"name": "a/b"}, "data": {"train": "rows.jsonl"}}
 REWARD = "reward.sources.0.builtin=length"
 SERVER = "rollout.servers.0=http://host:8000"
-GAME = "rollout.environment=f.py:E data.eval=x.jsonl"
 SYNCED = "data.eval=x.jsonl reference.sync_every=4"
 
 
@@ -42,8 +41,6 @@ def check(settings, **supplied):
         ("data.prompt_column=q", "data.prompt_template={q}", ""),
         ("rollout.max_turns=2", "", "rollout.tools=[f.py:g]"),
         ("rollout.max_turn_tokens=2", "", "rollout.environment=f.py:E"),
-        (f"rollout.max_turn_tokens=9 {GAME}", "rollout.max_new_tokens=9", "rollout.max_new_tokens=10"),
-        (f"rollout.max_turn_tokens=9 rollout.max_new_tokens=5 {GAME}", "", "eval.max_new_tokens=10"),
         ("rollout.tools_column=tools", "rollout.environment=f.py:E", "rollout.tools=[f.py:g]"),
         ("rollout.top_k=2", "rollout.temperature=0", ""),
         ("rollout.in_flight=true", "rollout.lag=1", f"rollout.lag=1 {SERVER}"),

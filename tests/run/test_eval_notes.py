@@ -13,6 +13,7 @@ from rlhf_trainer.run.inputs import Inputs
 SETS = {"a": ["after one comes", "after two comes after three comes"], "b": ["after six comes"]}
 SMALL = ["debug", "data.eval=[a.jsonl, b.jsonl]", "rollout.max_new_tokens=2"]
 TWO = "reward.sources=[{builtin: length, where: {set: a}}, {builtin: regex, pattern: '.*'}]"
+TURNS = ["rollout.environment=tests.rollout.test_episodes:Counting", "rollout.max_turn_tokens=2"]
 JUDGE = "judge: 'http://127.0.0.1:9/v1', judge_model: m, prompt_template: '{response}'"  # it is never called
 
 
@@ -44,6 +45,8 @@ def printed(capsys, caplog):
         ([f"reward.sources=[{{{JUDGE}}}]"], "may give any number", "reward.sources.0.verdicts={good: 1, bad: 0}"),
         (["eval={temperature: 0, samples_per_prompt: 4}"], "every pass@k is pass@1", "eval.temperature=0.5"),
         (["reference.sync_every=1"], "kl.reward_coef has no effect", "reference.sync_every=2"),
+        (TURNS, "max_turn_tokens has no effect", "rollout.max_turn_tokens=1"),
+        (TURNS, "limits a whole episode to 2 tokens", "eval.max_new_tokens=3"),
     ],
 )
 def test_a_note_at_the_start_goes_with_its_cause(settings, note, remedy):
