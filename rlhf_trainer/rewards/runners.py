@@ -20,6 +20,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any, NoReturn
 
 import pebble
@@ -86,6 +87,22 @@ class Worker:
         return reply
 
 
+class _ForkOnce(ForkContext):
+    """Lets a pool start one worker.
+
+    pebble would replace it from one of its own threads. Such a fork destroys the main thread's thread-locals, which
+    are the trainer's, and can crash on them.
+    """
+
+    _forked = False
+
+    def Process(self, **arguments: Any) -> ForkProcess:  # type: ignore[override]
+        if self._forked:
+            raise OSError  # which breaks the pool
+        self._forked = True
+        return ForkProcess(**arguments)
+
+
 _score: Score  # set in the fork server and inherited by its workers, since closures cannot be pickled
 
 
@@ -100,7 +117,7 @@ def _serve(trainer: Connection, score: Score, timeout_s: float) -> NoReturn:
 
     # A new pool for each worker: one that dies or stops reading between calls breaks its pool for good.
     while True:
-        with pebble.ProcessPool(1, initializer=prepare, context=multiprocessing.get_context("fork")) as pool:
+        with pebble.ProcessPool(1, initializer=prepare, context=_ForkOnce()) as pool:
             pid = pool.schedule(os.getpid).result()
             (worker,) = (child for child in multiprocessing.active_children() if child.pid == pid)
             try:

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -245,6 +246,30 @@ def parent_id(solution_str):
 def test_a_replacement_is_not_forked_from_the_trainer():
     (before, _, after), _ = score(groups("a die b"), named(parent_id), on_error="skip")
     assert before == after != os.getpid()
+
+
+def exits_on_a_signal(completions):
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+    return [os.getpid()]
+
+
+def test_a_workers_end_leaves_the_trainers_thread_locals_alone(tmp_path):
+    class Fragile:  # a fork from another thread destroys it, which an extension's object may not survive
+        def __del__(self, home=os.getpid()):  # noqa: B008
+            if os.getpid() != home:
+                (tmp_path / "destroyed").touch()
+
+    local = threading.local()
+    local.kept = Fragile()
+    with open_rewards(named(exits_on_a_signal)) as rewards:
+        worker = int(rewards.try_source("exits_on_a_signal", sample("a")))
+        os.kill(worker, signal.SIGUSR1)
+        assert_ended(worker)
+        time.sleep(0.5)  # several of the pool's looks at its worker
+        assert not (tmp_path / "destroyed").exists()
+        with pytest.raises(UsageError, match=r"ended its process \(exit code 0\)"):
+            rewards.try_source("exits_on_a_signal", sample("a"))
+        assert rewards.try_source("exits_on_a_signal", sample("a")) != worker
 
 
 def spins(solution_str):
