@@ -1,6 +1,7 @@
 """Fixtures for the whole suite, which runs on one CPU thread a process and writes only to temporary folders."""
 
 import os
+import signal
 
 # Before torch loads, and inherited by every process that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
@@ -15,6 +16,8 @@ import torch
 
 from tests.support.ranks import RankPool
 
+# A script's background jobs ignore Ctrl-C. The launch scripts would inherit that, and bash cannot undo it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support.runs")
 
